@@ -1,0 +1,85 @@
+"""What the output must look like, independent of any tokenizer."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from hf_ext.grammar import engine
+from hf_ext.grammar.errors import GrammarError
+from hf_ext.grammar.schema import CompiledSchema, compile_schema
+
+
+class Grammar:
+    """An immutable constraint on the output. Build one with `json`, `regex`, `choice`, `lark` or `gbnf`.
+
+    Each raises `GrammarError` at once if the grammar is bad.
+    """
+
+    def __init__(self, kind: str, spec: engine.Spec, schema: CompiledSchema | None = None) -> None:
+        self._kind = kind
+        self._spec = spec
+        self._source = engine.serialise([spec])
+        self._schema = schema
+        if schema is None:
+            engine.check(self._source)
+
+    @classmethod
+    def json(cls, schema_or_type: Any = None, *, whitespace: str = "fixed") -> "Grammar":
+        """JSON that fits a schema or a Python type. With neither, any JSON value.
+
+        `whitespace="fixed"` is `json.dumps`'s spacing, and `"flexible"` allows bounded runs.
+        """
+        schema = compile_schema(schema_or_type, whitespace=whitespace)
+        return cls("json", schema.spec, schema)
+
+    @classmethod
+    def regex(cls, pattern: str) -> "Grammar":
+        """Text that matches `pattern` from start to end, in the syntax of Rust's regex crate."""
+        return cls("regex", json.loads(LLMatcher.grammar_from_regex(_text("pattern", pattern)))["grammars"][0])
+
+    @classmethod
+    def choice(cls, options: Iterable[str]) -> "Grammar":
+        """Exactly one of `options`."""
+        if isinstance(options, str):
+            raise TypeError("Grammar.choice takes a list of strings, not one string.")
+        literals = [json.dumps(_text("Each option", option), ensure_ascii=False) for option in options]
+        if not literals:
+            raise GrammarError("Grammar.choice needs at least one option.")
+        return cls("choice", {"lark_grammar": f"start: OPTION\nOPTION: {' | '.join(literals)}"})
+
+    @classmethod
+    def lark(cls, text: str) -> "Grammar":
+        """A context-free grammar in llguidance's dialect of Lark, beginning at the rule `start`."""
+        return cls("lark", {"lark_grammar": _text("text", text)})
+
+    @classmethod
+    def gbnf(cls, text: str) -> "Grammar":
+        """A grammar in llama.cpp's GBNF, beginning at the rule `root`."""
+        _text("text", text)
+        try:
+            lark = gbnf_to_lark(text)
+        except Exception as error:  # the converter raises plain Exception
+            raise GrammarError(f"The GBNF grammar is invalid: {error}") from error
+        return cls("gbnf", {"lark_grammar": lark})
+
+    def __repr__(self) -> str:
+        return f"<Grammar.{self._kind}>"
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, got {type(value).__name__}.")
+    return value
+
+
+def as_grammar(value: Any) -> Grammar | None:
+    """Read a `grammar=` argument for one prompt: a schema or a type means `Grammar.json` of it."""
+    if isinstance(value, str):
+        raise TypeError(
+            "A string is not a grammar. Say what it is: Grammar.regex(...), Grammar.lark(...), "
+            "Grammar.gbnf(...) or Grammar.json(json.loads(...))."
+        )
+    return value if value is None or isinstance(value, Grammar) else Grammar.json(value)

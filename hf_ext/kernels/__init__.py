@@ -1,0 +1,55 @@
+"""The per-token arithmetic. Callers see one function; the device picks its implementation.
+
+`reference` (PyTorch) defines each kernel and serves any device. `cpu` (numba) is imported on first use.
+No kernel changes its inputs or waits for the device.
+"""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from hf_ext.kernels import reference
+from hf_ext.kernels.settings import LAST_RESORT, NoiseRule, Truncation
+
+__all__ = ["LAST_RESORT", "NoiseRule", "Truncation", "apply_mask", "keyed_pick", "noise_streams", "sample"]
+
+
+def _backend(tensor: torch.Tensor) -> Any:
+    return import_module("hf_ext.kernels.cpu") if tensor.is_cpu else reference
+
+
+def noise_streams(ids: torch.Tensor, ends: torch.Tensor, labels: torch.Tensor, rule: NoiseRule) -> torch.Tensor:
+    """Choose the noise for each row's next token: the key's, or throwaway noise where the format skips.
+
+    Row r is `ids[r, :ends[r]]`, prompt included, and `labels[r]` tells it apart from the other rows.
+    Returns int64 `(rows, 5)`: three Philox counter words and two key words.
+    """
+    return _backend(ids).noise_streams(ids, ends, labels, rule)
+
+
+def keyed_pick(scores: torch.Tensor, streams: torch.Tensor) -> torch.Tensor:
+    """Return each row's Gumbel-max token, as int64 `(rows,)`.
+
+    Ties go to the lowest id and NaN counts as -inf, so a row with no finite score gives 0.
+    """
+    return _backend(scores).keyed_pick(scores, streams)
+
+
+def apply_mask(scores: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Set to -inf each score whose bit is clear in `mask`, int32 `(rows, words)` on the scores' device.
+
+    Also returns which rows were starved: every allowed score was already -inf or NaN. There the mask
+    wins, and the allowed tokens get `LAST_RESORT`.
+    """
+    return _backend(scores).apply_mask(scores, mask)
+
+
+def sample(
+    scores: torch.Tensor, mask: torch.Tensor | None, truncation: Truncation, streams: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Do `apply_mask`, transformers' temperature, top-k, top-p and min-p, then `keyed_pick`, in one go.
+
+    Returns the tokens and the starved rows. Without a mask, starved means that no score was finite.
+    """
+    return _backend(scores).sample(scores, mask, truncation, streams)

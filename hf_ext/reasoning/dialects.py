@@ -1,0 +1,1 @@
+TOOL_MARKERS = frozenset({"<tool_call>"})

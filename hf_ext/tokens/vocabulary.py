@@ -1,0 +1,148 @@
+"""One id-to-bytes table per tokenizer, shared by every plug-in."""
+
+import re
+import threading
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from tokenizers import Tokenizer
+
+from hf_ext.tokens.pieces import piece_reader
+
+T = TypeVar("T")
+
+
+class Vocabulary:
+    """The bytes of each id, as `decode` shows them in mid-text. Ids beyond the table have none."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        backend = tokenizer.backend_tokenizer
+        read, self.strips_space = piece_reader(backend)
+        vocab = backend.get_vocab(with_added_tokens=True)
+        self.pieces = [b""] * (max(vocab.values()) + 1)
+        for token, index in vocab.items():
+            self.pieces[index] = read(token)
+        added = backend.get_added_tokens_decoder()
+        self.special = frozenset(i for i, token in added.items() if token.special)
+        self._added = {self.pieces[i]: i for i in added if self.pieces[i]}
+        longest_first = sorted(self._added, key=len, reverse=True)
+        self._added_pattern = re.compile(b"(%b)" % (b"|".join(map(re.escape, longest_first)) or b"(?!)"))
+        # Shares the model, but not the padding and truncation that a user's calls leave switched on.
+        self._encoder = Tokenizer(backend.model)
+        self._encoder.normalizer = backend.normalizer
+        self._encoder.pre_tokenizer = backend.pre_tokenizer
+        self._derived: dict[object, Any] = {}
+        self._lock = threading.RLock()
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def __getitem__(self, token: int) -> bytes:
+        return self.pieces[token] if 0 <= token < len(self.pieces) else b""
+
+    def join(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(map(self.__getitem__, tokens))
+
+    def derived(self, build: Callable[["Vocabulary"], T]) -> T:
+        """Return `build(self)`, computed once for this tokenizer."""
+        with self._lock:
+            if build not in self._derived:
+                self._derived[build] = build(self)
+            return self._derived[build]
+
+    def encode(self, data: bytes, special: Collection[int] = ()) -> list[int]:
+        """Tokenize `data` as it would stand in mid-text, using only the `special` tokens named.
+
+        Bytes that no token spells end the result early.
+        """
+        tokens: list[int] = []
+        for part in filter(None, self._added_pattern.split(data)):
+            added = self._added.get(part)
+            if added is not None and (added not in self.special or added in special):
+                tokens.append(added)
+                continue
+            spelled = self._encode_plain(part)
+            tokens += spelled
+            if self.join(spelled) != part:
+                break
+        return tokens
+
+    def _encode_plain(self, data: bytes) -> list[int]:
+        text = data.decode(errors="ignore")
+        # SentencePiece puts a space before any text; a throwaway character in front takes that space.
+        for anchor in ("", "\x02"):
+            tokens = self._encoder.encode(anchor + text, add_special_tokens=False).ids
+            while tokens and len(self.join(tokens)) > len(data):
+                del tokens[0]
+            if self.join(tokens) == data and self.special.isdisjoint(tokens):
+                return tokens
+        return self.spell(data)
+
+    def spell(self, data: bytes) -> list[int]:
+        """Cover `data` with ordinary tokens, longest first, as far as that is possible."""
+        tokens = []
+        while data:
+            size = next((n for n in range(min(len(data), 16), 0, -1) if data[:n] in self._ordinary), 0)
+            if not size:
+                break
+            tokens.append(self._ordinary[data[:size]])
+            data = data[size:]
+        return tokens
+
+    def starting_with(self, prefix: bytes) -> list[int]:
+        """The ids whose bytes begin with `prefix`."""
+        pieces, ids = self._sorted
+        end = bisect_right(pieces, prefix, key=lambda piece: piece[: len(prefix)])
+        return ids[bisect_left(pieces, prefix) : end]
+
+    def prefixes_of(self, data: bytes) -> list[int]:
+        """The ids whose bytes are a non-empty prefix of `data`, or all of it."""
+        pieces, ids = self._sorted
+        found: list[int] = []
+        for size in range(1, len(data) + 1):
+            first = bisect_left(pieces, data[:size])
+            if first == len(pieces) or not pieces[first].startswith(data[:size]):
+                break
+            found += ids[first : bisect_right(pieces, data[:size], first)]
+        return found
+
+    def containing(self, data: bytes) -> list[int]:
+        """The ids whose bytes contain `data`."""
+        blob, ends = self._joined
+        starts = (match.start() for match in re.finditer(b"(?=%b)" % re.escape(data), blob))
+        return sorted({i for at in starts if at + len(data) <= ends[i := bisect_right(ends, at)]})
+
+    @cached_property
+    def _ordinary(self) -> dict[bytes, int]:
+        # Later ids win, so a real piece is preferred to SentencePiece's byte token for the same byte.
+        return {piece: i for i, piece in enumerate(self.pieces) if piece and i not in self.special}
+
+    @cached_property
+    def _sorted(self) -> tuple[list[bytes], list[int]]:
+        ids = sorted(range(len(self.pieces)), key=self.pieces.__getitem__)
+        return [self.pieces[i] for i in ids], ids
+
+    @cached_property
+    def _joined(self) -> tuple[bytes, list[int]]:
+        return b"".join(self.pieces), list(accumulate(map(len, self.pieces)))
+
+
+_TABLES: WeakKeyDictionary[Any, tuple[object, Vocabulary]] = WeakKeyDictionary()
+
+
+def vocabulary_of(tokenizer: Any) -> Vocabulary:
+    """Return the tokenizer's table. It is built once, and again after tokens are added."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise TypeError(
+            f"Expected a transformers tokenizer backed by the tokenizers library, got "
+            f"{type(tokenizer).__name__}. Use AutoTokenizer.from_pretrained(...), or processor.tokenizer."
+        )
+    added = {i: token.special for i, token in tokenizer.backend_tokenizer.get_added_tokens_decoder().items()}
+    cached = _TABLES.get(tokenizer)
+    if cached is None or cached[0] != added:
+        cached = _TABLES[tokenizer] = added, Vocabulary(tokenizer)
+    return cached[1]

@@ -1,0 +1,6 @@
+"""The Gumbel-max watermark, in vLLM's format philox4x32-10-v1."""
+
+from hf_ext.watermark.detection import Detection
+from hf_ext.watermark.mark import GumbelLogitsProcessor, GumbelWatermark
+
+__all__ = ["Detection", "GumbelLogitsProcessor", "GumbelWatermark"]

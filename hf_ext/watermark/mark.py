@@ -1,0 +1,151 @@
+"""The object that both configures a watermark and detects it, and its logits processor."""
+
+import dataclasses
+import functools
+import os
+from typing import Any, Self
+
+import torch
+from transformers import LogitsProcessor
+from transformers.generation.configuration_utils import BaseWatermarkingConfig
+
+from hf_ext.watermark.detection import Detection, detect
+from hf_ext.watermark.keys import check_key, read_key_file
+from hf_ext.watermark.picker import Picker
+from hf_ext.watermark.scheme import Scheme
+
+_SETTINGS = tuple(field.name for field in dataclasses.fields(Scheme) if field.name != "key")
+
+
+class GumbelWatermark(BaseWatermarkingConfig):
+    """A Gumbel-max watermark that vLLM can read and write too. It is immutable.
+
+    Pass it to `model.generate` as `watermarking_config=`, or wrap it in `GumbelLogitsProcessor`.
+
+    Args:
+        key: A secret integer from 0 to 2**64 - 1. There is no default.
+        algorithm: `"gumbel"`, or `"dual_key_gumbel"`, which marks each token with one of two derived keys.
+        key_file: A file holding the key, in place of `key`. It is read once.
+        alpha: The share of tokens that `"dual_key_gumbel"` marks with its second key.
+        context_width: How many preceding tokens seed each pick.
+        deduplicate_contexts: Where a repeated context, which is left unmarked, is looked for: in the output
+            (`"single_turn"`), in the prompt too (`"all"`), or nowhere (`"none"`).
+        deduplicate_contexts_max_history: How many positions back to look, or `None` for all.
+        prf: `"philox"`, the only choice. It is not cryptographic.
+        allow_target_only_watermarking: Permit an assistant model with another tokenizer.
+    """
+
+    # Slots keep the key out of `__dict__`, which transformers prints and saves.
+    __slots__ = ("_key_file", "_scheme")
+    _key_file: str | None
+    _scheme: Scheme
+
+    supports_speculative_decoding = True
+
+    def __init__(
+        self,
+        key: int | None = None,
+        algorithm: str = "gumbel",
+        *,
+        key_file: str | os.PathLike[str] | None = None,
+        alpha: float = 0.1,
+        context_width: int = 4,
+        deduplicate_contexts: str = "single_turn",
+        deduplicate_contexts_max_history: int | None = 8192,
+        prf: str = "philox",
+        allow_target_only_watermarking: bool = False,
+    ) -> None:
+        if (key is None) == (key_file is None):
+            raise ValueError("Give exactly one of key and key_file. `hf-ext keygen PATH` creates a key file.")
+        scheme = Scheme(
+            check_key(key) if key_file is None else read_key_file(key_file),
+            algorithm,
+            alpha,
+            context_width,
+            deduplicate_contexts,
+            deduplicate_contexts_max_history,
+            prf,
+            allow_target_only_watermarking,
+        )
+        object.__setattr__(self, "_scheme", scheme)
+        object.__setattr__(self, "_key_file", None if key_file is None else os.path.abspath(key_file))
+
+    def detect(self, text_or_ids: Any, tokenizer: Any = None, *, p_value_threshold: float = 0.01) -> Detection:
+        """Test one text, or one sequence of ids, for this watermark. Leave the prompt out.
+
+        Text needs the `tokenizer` it was generated with. Given one, padding around ids is ignored.
+        """
+        return detect(self._scheme, text_or_ids, tokenizer, p_value_threshold)
+
+    def validate(self) -> None:
+        """Called by transformers. The constructor has checked everything."""
+
+    def construct_processor(self, vocab_size: int, device: Any = None) -> LogitsProcessor:
+        """Called by transformers for `watermarking_config=`."""
+        if device is None:
+            raise ValueError(
+                "Continuous batching cannot be watermarked: it hides each request's earlier tokens. "
+                'Use model.generate() without cache_implementation="paged".'
+            )
+        return Picker(self._scheme)
+
+    def to_dict(self) -> None:
+        """Called by transformers when saving. A dictionary would reload as its own watermark, so give none."""
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self._scheme, name) for name in _SETTINGS}
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _SETTINGS:
+            raise AttributeError(f"GumbelWatermark has no attribute {name!r}.")
+        return getattr(self._scheme, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("A GumbelWatermark is immutable. Build a new one.")
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+        return f"GumbelWatermark(<secret key>, {settings})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, GumbelWatermark) and self._scheme == other._scheme
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._settings().values()))  # Python's hash of the key would give it away
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._key_file is None:
+            raise TypeError("Pickling would save the key. Build the GumbelWatermark with key_file= instead.")
+        return functools.partial(GumbelWatermark, key_file=self._key_file, **self._settings()), ()
+
+
+def scheme_of(mark: object) -> Scheme:
+    if not isinstance(mark, GumbelWatermark):
+        raise TypeError(f"Expected a GumbelWatermark, got {type(mark).__name__}. Use GumbelWatermark(key).")
+    return mark._scheme
+
+
+class GumbelLogitsProcessor(LogitsProcessor):
+    """Watermarks a call through `logits_processor=`, with the same tokens as `watermarking_config=mark`.
+
+    transformers runs a user's processors before temperature and truncation, but the pick must come last.
+    So inside `generate()` this passes the scores on and puts the pick at the end of the call's own list.
+    In your own loop, give `prompt_length` and the final scores; the result is one-hot.
+    """
+
+    def __init__(self, mark: GumbelWatermark, *, prompt_length: int | None = None) -> None:
+        self._picker = Picker(scheme_of(mark), prompt_length)
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        found = self._picker.finder.find(input_ids)
+        if found.call.own_loop:
+            return self._picker(input_ids, scores)
+        self._picker.rule(found.call)  # draws the seed before any draft is sampled
+        self._picker.join(found)
+        return scores

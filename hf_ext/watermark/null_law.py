@@ -1,0 +1,43 @@
+"""Tail probabilities of the standard score on unmarked text, as logarithms that never underflow."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+
+def log_gamma_tail(shape: float, x: np.ndarray | float) -> np.ndarray:
+    """ln Q(shape, x), the upper tail of a Gamma(shape, 1) variable."""
+    x = np.atleast_1d(np.asarray(x, np.float64))
+    tail = special.gammaincc(shape, x)
+    result = np.log(np.maximum(tail, 1e-300))
+    far = tail < 1e-280
+    if far.any():
+        # Legendre's continued fraction, which converges in a few terms this far out.
+        t = x[far]
+        fraction = np.zeros_like(t)
+        for k in range(40, 0, -1):
+            fraction = k * (k - shape) / (t + 2 * k + 1 - shape - fraction)
+        result[far] = shape * np.log(t) - t - special.gammaln(shape) - np.log(t + 1 - shape - fraction)
+    return result
+
+
+def log_p_value(score: float, count: int, weights: Sequence[float]) -> float:
+    """ln P(sum of w_i G_i >= score) for one or two weights and independent Gamma(count, 1) variables."""
+    if count == 0 or score <= 0:
+        return 0.0
+    low, high = min(weights), max(weights)
+    if low == high:
+        return float(log_gamma_tail(count * len(weights), score / high)[0])
+
+    # G1 + G2 is Gamma(2n), independent of the share B = G1 / (G1 + G2), which is Beta(n, n). So the tail
+    # is the mean of a Gamma tail over B. In logit B that is one smooth bump: zoom in and add it up.
+    left, right = -50.0, 50.0
+    for _ in range(4):
+        z, step = np.linspace(left, right, 1001, retstep=True)
+        density = count * (special.log_expit(z) + special.log_expit(-z)) - special.betaln(count, count)
+        terms = density + log_gamma_tail(2 * count, score / (low + (high - low) * special.expit(z)))
+        bump = z[terms > terms.max() - 45]
+        left, right = bump[0] - step, bump[-1] + step
+    return min(0.0, float(special.logsumexp(terms)) + math.log(step))
