@@ -1,0 +1,45 @@
+"""Show users' text in terminals and in HTML, where it must stay text."""
+
+import html
+import re
+from collections.abc import Iterable
+
+# C0 and C1 controls, the bidirectional overrides that reorder a line, and surrogates, which cannot be printed.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def terminal_safe(text: str) -> str:
+    r"""Spell out control characters other than newline and tab: ESC becomes the four characters `\x1b`."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def html_safe(text: str) -> str:
+    # Notebooks typeset what stands between dollar signs, unless an element boundary parts them.
+    return html.escape(terminal_safe(text)).replace("$", "<span>$</span>")
+
+
+def shaded(text: str, strength: float) -> str:
+    """`text` as HTML, on a tint from none (0) to full (1). The tint is translucent, to suit dark themes too."""
+    if strength < 0.01:
+        return html_safe(text)
+    return f'<span style="background:rgba(255,140,0,{0.75 * min(strength, 1):.2f})">{html_safe(text)}</span>'
+
+
+def panel(heading: str, pieces: Iterable[tuple[str, float]], legend: Iterable[tuple[str, float]]) -> str:
+    """A heading, a text of (piece, strength) pairs, and a legend of (label, strength) pairs."""
+    body = "".join(shaded(*piece) for piece in pieces)
+    key = " ".join(shaded(f" {label} ", strength) for label, strength in legend)
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore" style="margin:1em 0;line-height:1.5">'
+        f"<p><strong>{html_safe(heading)}</strong></p>"
+        f'<div style="white-space:pre-wrap;overflow-wrap:anywhere;font-family:monospace">{body}</div>'
+        f'<p style="white-space:pre-wrap;font-size:smaller">{key}</p></div>'
+    )
+
+
+def page(title: str, panels: Iterable[str]) -> str:
+    """A whole HTML document that loads nothing."""
+    head = f'<meta charset="utf-8"><title>{html_safe(title)}</title>'
+    body = "\n".join(panels)
+    style = "max-width:60em;margin:auto;padding:1em;font-family:sans-serif"
+    return f'<!doctype html>\n<html lang="en"><head>{head}</head><body style="{style}">\n{body}\n</body></html>\n'
