@@ -43,7 +43,7 @@ class Call:
     appends_only: bool = False  # rows keep their places and never rewind
     streamer: Any = None
     assisted: bool = False
-    synced_gpus: bool = False
+    synced_gpus: bool | None = None  # as passed; transformers turns None into True for sharded weights
     _states: dict[object, Any] = field(default_factory=dict, repr=False)
 
     def state(self, owner: object, create: Callable[[], T]) -> T:
@@ -124,7 +124,7 @@ def _read(names: dict[str, Any]) -> Call:
         appends_only=mode in ("greedy_search", "sample") and names["custom_generate"] is None,
         streamer=names["streamer"],
         assisted=mode == "assisted_generation",
-        synced_gpus=bool(names["synced_gpus"]),
+        synced_gpus=names["synced_gpus"],
     )
 
 

@@ -1,0 +1,1 @@
+"""Grammars, and the logits processor that enforces them and tool calls."""

@@ -1,6 +1,7 @@
-"""The bytes of each token, and which tokens end a sequence."""
+"""The bytes of each token, which tokens end a sequence, and markers in a stream of bytes."""
 
 from hf_ext.tokens.eos import as_ids, find_eos_token_ids, model_eos_ids
+from hf_ext.tokens.scanner import Scanner
 from hf_ext.tokens.vocabulary import Vocabulary, vocabulary_of
 
-__all__ = ["Vocabulary", "as_ids", "find_eos_token_ids", "model_eos_ids", "vocabulary_of"]
+__all__ = ["Scanner", "Vocabulary", "as_ids", "find_eos_token_ids", "model_eos_ids", "vocabulary_of"]

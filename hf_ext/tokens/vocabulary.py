@@ -5,7 +5,6 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
-from itertools import accumulate
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -35,6 +34,7 @@ class Vocabulary:
         self._encoder = Tokenizer(backend.model)
         self._encoder.normalizer = backend.normalizer
         self._encoder.pre_tokenizer = backend.pre_tokenizer
+        self._containing: dict[bytes, list[int]] = {}
         self._derived: dict[object, Any] = {}
         self._lock = threading.RLock()
 
@@ -111,10 +111,10 @@ class Vocabulary:
         return found
 
     def containing(self, data: bytes) -> list[int]:
-        """The ids whose bytes contain `data`."""
-        blob, ends = self._joined
-        starts = (match.start() for match in re.finditer(b"(?=%b)" % re.escape(data), blob))
-        return sorted({i for at in starts if at + len(data) <= ends[i := bisect_right(ends, at)]})
+        """The ids whose bytes contain the marker `data`. Each answer is kept."""
+        if data not in self._containing:
+            self._containing[data] = [i for i, piece in enumerate(self.pieces) if data in piece]
+        return self._containing[data]
 
     @cached_property
     def _ordinary(self) -> dict[bytes, int]:
@@ -125,10 +125,6 @@ class Vocabulary:
     def _sorted(self) -> tuple[list[bytes], list[int]]:
         ids = sorted(range(len(self.pieces)), key=self.pieces.__getitem__)
         return [self.pieces[i] for i in ids], ids
-
-    @cached_property
-    def _joined(self) -> tuple[bytes, list[int]]:
-        return b"".join(self.pieces), list(accumulate(map(len, self.pieces)))
 
 
 _TABLES: WeakKeyDictionary[Any, tuple[object, Vocabulary]] = WeakKeyDictionary()

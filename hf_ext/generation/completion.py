@@ -1,0 +1,51 @@
+"""The result for one prompt."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from hf_ext.reasoning.results import ToolCall
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What the model wrote. Absent text is `""`.
+
+    Attributes:
+        content: The answer, without reasoning, tool calls, special tokens or the stop string.
+        reasoning: The reasoning, without its markers.
+        tool_calls: The complete calls whose arguments fit their tool.
+        parsed: A valid answer's value: JSON data, an instance of the grammar's type, or else the text.
+        valid: Whether the answer fits the grammar. `None` without one, unless a tool call is broken.
+        error: Why it is not valid.
+        finish_reason: `"stop"`, `"length"` or `"tool_calls"`.
+        stop_string: The stop string that ended the answer.
+        token_ids: The generated ids, up to and including EOS or the token that completed the stop string.
+        answer_start: The index in `token_ids` where the answer begins; their number if there is none.
+    """
+
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    parsed: Any = None
+    valid: bool | None = None
+    error: str = ""
+    finish_reason: str = "stop"
+    stop_string: str = ""
+    token_ids: list[int] = field(default_factory=list, repr=False)
+    answer_start: int = field(default=0, repr=False)
+    # The answer with its calls as text, where the chat template would not render `tool_calls`.
+    _verbatim: str | None = field(default=None, repr=False, compare=False, kw_only=True)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """This completion as a chat message, to append before the next turn."""
+        message: dict[str, Any] = {"role": "assistant", "content": self._verbatim or self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"type": "function", "function": {"name": call.name, "arguments": copy.deepcopy(call.arguments)}}
+                for call in self.tool_calls
+            ]
+        return message

@@ -1,0 +1,94 @@
+"""Run a request in a thread and hand its deltas to a reader, who may leave at any time."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections.abc import AsyncIterator, Generator, Iterator
+
+import torch
+
+from hf_ext.generation.request import Request
+from hf_ext.reasoning.results import Delta
+
+
+class _Stopped(BaseException):
+    """Unwinds `model.generate` once the reader has gone."""
+
+
+class _Worker:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._queue: queue.SimpleQueue[Delta | BaseException | None] = queue.SimpleQueue()
+        self._stopping = threading.Event()
+        # Autocast is kept for each thread, and this one must compute as its caller would.
+        device = request.device.type
+        self._autocast = (device, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
+        self._thread = threading.Thread(target=self._run, name="hf_ext.stream", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        try:
+            with torch.autocast(*self._autocast) if self._autocast else contextlib.nullcontext():
+                for batch in self._request.batches:
+                    self._request.run(batch, self._listen)
+        except _Stopped:
+            pass
+        except BaseException as error:
+            self._queue.put(error)
+        self._queue.put(None)
+
+    def _listen(self, delta: Delta | None) -> None:
+        if self._stopping.is_set():
+            raise _Stopped
+        if delta is not None:
+            self._queue.put(delta)
+
+    def get(self) -> Delta | None:
+        """Wait for the next delta. `None` is the end."""
+        item = self._queue.get()
+        if isinstance(item, BaseException):
+            raise item
+        return item
+
+    def ask_to_stop(self) -> None:
+        self._stopping.set()
+
+    def stop(self) -> None:
+        self.ask_to_stop()
+        self._thread.join()
+
+
+def _deltas(request: Request) -> Generator[Delta, None, None]:
+    worker = _Worker(request)
+    try:
+        yield from iter(worker.get, None)
+    finally:
+        worker.stop()
+
+
+class Stream:
+    """An iterator of deltas. Leaving a `for` loop over it stops generation, even while a variable holds it."""
+
+    def __init__(self, request: Request) -> None:
+        self._deltas = _deltas(request)
+
+    def __iter__(self) -> Iterator[Delta]:
+        yield from self._deltas  # which passes on the closing of this generator
+
+    def __next__(self) -> Delta:
+        return next(self._deltas)
+
+    def close(self) -> None:
+        """Stop generating, and wait for the thread to end."""
+        self._deltas.close()
+
+
+async def async_deltas(request: Request) -> AsyncIterator[Delta]:
+    worker = _Worker(request)
+    try:
+        while (delta := await asyncio.to_thread(worker.get)) is not None:
+            yield delta
+    finally:
+        worker.ask_to_stop()  # first, in case the wait below is cancelled too
+        await asyncio.to_thread(worker.stop)

@@ -1,0 +1,32 @@
+"""Check a finished answer against its grammar, apart from how it was generated."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from hf_ext.grammar import engine
+from hf_ext.grammar.grammar import Grammar
+from hf_ext.grammar.row import consume
+from hf_ext.tokens import Vocabulary
+
+
+def parse_answer(grammar: Grammar, vocabulary: Vocabulary, answer: Sequence[bytes | int]) -> Any:
+    """Return the answer's value, or raise `ValueError` with the reason.
+
+    `answer` is runs of bytes, and the ids of special tokens, which a Lark grammar can ask for.
+    """
+    text = b"".join(part for part in answer if isinstance(part, bytes)).decode()
+    if grammar._schema is not None:
+        return grammar._schema.parse(text)
+    matcher = engine.new_matcher(vocabulary, grammar._source)
+    for kind, run in itertools.groupby(answer, key=type):
+        parts: list[Any] = list(run)
+        if kind is bytes:
+            fits = consume(matcher, vocabulary, b"".join(parts))
+        else:
+            fits = matcher.try_consume_tokens(parts) == len(parts)
+        if not fits:
+            raise ValueError("it does not match the grammar")
+    if not matcher.is_accepting():
+        raise ValueError("it is only the beginning of a match")
+    return text
