@@ -1,5 +1,8 @@
 import json
 import math
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +11,9 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from hf_ext import kernels
 from hf_ext.kernels import NoiseRule, Truncation, reference
+
+# On a GPU, the reference must not pass in Triton's place.
+pytestmark = pytest.mark.filterwarnings("error:hf_ext's Triton kernel")
 
 VECTORS = json.loads((DATA / "vllm_vectors.json").read_text())
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -108,3 +114,81 @@ def test_sampler_matches_transformers_warpers(truncation, dtype, masked, device)
     mask = mask.to(device) if masked else None
     tokens, starved = kernels.sample(scores.to(device), mask, truncation, streams.to(device))
     assert torch.equal(tokens.cpu(), expected) and not starved.any()
+
+
+def test_reference_pick_follows_the_format_across_chunks():
+    scores, streams = torch.randn(25, 50_257), streams_for(25)
+    uniforms = reference.uniforms(streams, torch.arange(50_257).expand(25, -1))
+    assert torch.equal(reference.keyed_pick(scores, streams), (scores - (-uniforms.log()).log()).argmax(1))
+
+
+def test_importing_loads_no_compiled_kernels():
+    code = "import sys, hf_ext, hf_ext.kernels; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
+    assert "numba" not in loaded
+    assert {name.split(".")[-1] for name in loaded if name.startswith("hf_ext.kernels.")} == {"reference", "settings"}
+
+
+class OnGpu(torch.Tensor):
+    """A CPU tensor that is dispatched as a CUDA one."""
+
+    is_cpu, is_cuda = False, True
+
+
+KEY = 0x1234_5678_9ABC_DEF0
+
+
+@pytest.fixture
+def break_triton(monkeypatch):
+    """Makes Triton's `noise_streams` raise the given error. With None, the import fails."""
+    monkeypatch.setattr(kernels, "_triton_failed", False)
+
+    def install(error):
+        def fail(*arguments):
+            raise error
+
+        monkeypatch.setitem(sys.modules, "hf_ext.kernels.cuda", error and SimpleNamespace(noise_streams=fail))
+
+    return install
+
+
+def noise_arguments(labels=(0, 1)):
+    ids = torch.arange(12).view(2, 6).as_subclass(OnGpu)
+    return ids, torch.tensor([6, 5]), torch.tensor(labels), NoiseRule(1, 0, (KEY, KEY))
+
+
+@pytest.mark.parametrize("error", [None, TypeError(f"cannot launch with {KEY}, {KEY >> 32}, {KEY:x}")])
+def test_a_failed_kernel_falls_back_with_one_warning(break_triton, error):
+    break_triton(error)
+    scores = torch.randn(2, 9).as_subclass(OnGpu)
+    with pytest.warns(RuntimeWarning, match="noise_streams failed .*Error.* slower PyTorch") as caught:
+        streams = [kernels.noise_streams(*noise_arguments()) for _ in range(2)]
+        picks = kernels.keyed_pick(scores, streams[0])
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert not any(character.isdigit() for character in str(caught[0].message))
+    assert all(torch.equal(each, reference.noise_streams(*noise_arguments())) for each in streams)
+    assert torch.equal(picks, reference.keyed_pick(scores, streams[0]))
+
+
+def test_the_warning_as_an_error_does_not_carry_the_key(break_triton):
+    break_triton(TypeError(KEY))
+    with pytest.raises(RuntimeWarning) as caught:
+        kernels.noise_streams(*noise_arguments())
+    assert caught.value.__context__ is None
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), MemoryError(), RuntimeError("Triton Error [CUDA]: out of memory")]
+)
+def test_lack_of_memory_is_raised_every_time(break_triton, error):
+    break_triton(error)
+    for _ in range(2):
+        with pytest.raises(type(error)):
+            kernels.noise_streams(*noise_arguments())
+
+
+def test_bad_input_does_not_turn_triton_off(break_triton):
+    break_triton(ValueError())
+    with pytest.raises(RuntimeError, match="equal size"):
+        kernels.noise_streams(*noise_arguments(labels=(0, 1, 2)))
+    assert not kernels._triton_failed

@@ -1,9 +1,10 @@
 """The per-token arithmetic. Callers see one function; the device picks its implementation.
 
-`reference` (PyTorch) defines each kernel and serves any device. `cpu` (numba) is imported on first use.
-No kernel changes its inputs or waits for the device.
+`reference` (PyTorch) defines each kernel and serves any device. `cpu` (numba) and `cuda` (Triton) are
+imported on first use. No kernel changes its inputs or waits for the device.
 """
 
+import warnings
 from importlib import import_module
 from typing import Any
 
@@ -14,9 +15,36 @@ from hf_ext.kernels.settings import LAST_RESORT, NoiseRule, Truncation
 
 __all__ = ["LAST_RESORT", "NoiseRule", "Truncation", "apply_mask", "keyed_pick", "noise_streams", "sample"]
 
+_triton_failed = False
 
-def _backend(tensor: torch.Tensor) -> Any:
-    return import_module("hf_ext.kernels.cpu") if tensor.is_cpu else reference
+
+def _run(name: str, tensor: torch.Tensor, *arguments: Any) -> Any:
+    if tensor.is_cpu:
+        return getattr(import_module("hf_ext.kernels.cpu"), name)(tensor, *arguments)
+    if tensor.is_cuda and not _triton_failed:
+        return _run_triton(name, tensor, *arguments)
+    return getattr(reference, name)(tensor, *arguments)
+
+
+def _run_triton(name: str, *arguments: Any) -> Any:
+    global _triton_failed
+    try:
+        return getattr(import_module("hf_ext.kernels.cuda"), name)(*arguments)
+    except Exception as error:
+        # Triton reports the driver's lack of memory as a plain RuntimeError.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in str(error):
+            raise
+        cause = type(error).__name__  # not the message, which may quote a launch's arguments, and so a key
+    result = getattr(reference, name)(*arguments)  # bad input raises here too, and Triton stays in use
+    if not _triton_failed:
+        _triton_failed = True
+        warnings.warn(
+            f"hf_ext's Triton kernel {name} failed ({cause}), so CUDA tensors now use the slower PyTorch kernels. "
+            "Triton needs the version that matches torch, a GPU it supports, a C compiler and Python's headers.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return result
 
 
 def noise_streams(ids: torch.Tensor, ends: torch.Tensor, labels: torch.Tensor, rule: NoiseRule) -> torch.Tensor:
@@ -25,7 +53,7 @@ def noise_streams(ids: torch.Tensor, ends: torch.Tensor, labels: torch.Tensor, r
     Row r is `ids[r, :ends[r]]`, prompt included, and `labels[r]` tells it apart from the other rows.
     Returns int64 `(rows, 5)`: three Philox counter words and two key words.
     """
-    return _backend(ids).noise_streams(ids, ends, labels, rule)
+    return _run("noise_streams", ids, ends, labels, rule)
 
 
 def keyed_pick(scores: torch.Tensor, streams: torch.Tensor) -> torch.Tensor:
@@ -33,7 +61,7 @@ def keyed_pick(scores: torch.Tensor, streams: torch.Tensor) -> torch.Tensor:
 
     Ties go to the lowest id and NaN counts as -inf, so a row with no finite score gives 0.
     """
-    return _backend(scores).keyed_pick(scores, streams)
+    return _run("keyed_pick", scores, streams)
 
 
 def apply_mask(scores: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -42,7 +70,7 @@ def apply_mask(scores: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, 
     Also returns which rows were starved: every allowed score was already -inf or NaN. There the mask
     wins, and the allowed tokens get `LAST_RESORT`.
     """
-    return _backend(scores).apply_mask(scores, mask)
+    return _run("apply_mask", scores, mask)
 
 
 def sample(
@@ -52,4 +80,4 @@ def sample(
 
     Returns the tokens and the starved rows. Without a mask, starved means that no score was finite.
     """
-    return _backend(scores).sample(scores, mask, truncation, streams)
+    return _run("sample", scores, mask, truncation, streams)

@@ -18,6 +18,8 @@ from hf_ext.kernels.settings import (
     Truncation,
 )
 
+_CHUNK = 2**20  # scores picked from at a time: the noise takes several times their memory
+
 
 def _philox(a: Any, b: Any, c: Any, d: Any, x: Any, y: Any) -> list[torch.Tensor]:
     for _ in range(10):
@@ -70,14 +72,21 @@ def _without_nan(scores: torch.Tensor) -> torch.Tensor:
     return scores.masked_fill(scores.isnan(), -math.inf)
 
 
+def _gumbel_noise(streams: torch.Tensor, size: int) -> torch.Tensor:
+    """The noise of tokens 0 to `size` - 1. Unlike `uniforms`, this uses all four words of each Philox block."""
+    words = _philox(torch.arange((size + 3) // 4, device=streams.device), *streams.T[:, :, None])
+    above = torch.stack([((word >> 8) + 1).float() for word in words], dim=-1).flatten(1)[:, :size] / 2**24
+    return -(-(above.view(torch.int32) - 1).view(torch.float32).log()).log()
+
+
 def keyed_pick(scores: torch.Tensor, streams: torch.Tensor) -> torch.Tensor:
-    tokens = torch.arange(scores.shape[1], device=scores.device)[None]
-    # A row at a time, because the noise takes many times the memory of its scores.
+    size = scores.shape[1]
+    rows = max(1, _CHUNK // size)
     picks = [
-        (_without_nan(row.float()) - (-uniforms(stream[None], tokens)[0].log()).log()).argmax()
-        for row, stream in zip(scores, streams, strict=True)
+        (_without_nan(chunk.float()) + _gumbel_noise(chunk_streams, size)).argmax(1)
+        for chunk, chunk_streams in zip(scores.split(rows), streams.split(rows), strict=True)
     ]
-    return torch.stack(picks)
+    return torch.cat(picks)
 
 
 def apply_mask(scores: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
