@@ -14,7 +14,7 @@ from hf_ext.reasoning.results import Delta, ToolCall
 from hf_ext.reasoning.splitter import ReasoningSplitter
 from hf_ext.stopping.criteria import StopStringCriteria
 from hf_ext.tokens import find_eos_token_ids
-from hf_ext.watermark import Detection, GumbelLogitsProcessor, GumbelWatermark
+from hf_ext.watermark import Detection, GumbelLogitsProcessor, GumbelWatermark, Span
 
 __all__ = [
     "Completion",
@@ -27,6 +27,7 @@ __all__ = [
     "GumbelWatermark",
     "ReasoningFormat",
     "ReasoningSplitter",
+    "Span",
     "StopStringCriteria",
     "ThinkingBudgetLogitsProcessor",
     "ToolCall",

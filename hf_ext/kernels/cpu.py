@@ -258,3 +258,20 @@ def sample(
     )
     _sample(_array(scores, torch.float32), words, settings, _array(streams, torch.int64), tokens, starved)
     return torch.from_numpy(tokens), torch.from_numpy(starved)
+
+
+@_jit
+def _keyed_uniforms(low: int, high: int, contexts: _Array, tokens: _Array, out: _Array) -> None:
+    stream = np.empty(5, np.int64)
+    for r in range(len(tokens)):
+        _hash_context(low, high, contexts[r], stream)
+        for i, token in enumerate(tokens[r]):
+            words = _philox(token >> 2, stream[0], stream[1], stream[2], stream[3], stream[4])
+            out[r, i] = np.float32(((words[token & 3] >> 8) + 1) / (2**24 + 1))
+
+
+def keyed_uniforms(key: int, contexts: _Array, tokens: _Array) -> _Array:
+    """For detection: the reference's `uniforms(context_streams(key, contexts), tokens)`, on int64 arrays."""
+    out = np.empty(tokens.shape, np.float64)
+    _keyed_uniforms(key & WORD, key >> 32, np.ascontiguousarray(contexts), np.ascontiguousarray(tokens), out)
+    return out

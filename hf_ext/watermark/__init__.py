@@ -2,5 +2,6 @@
 
 from hf_ext.watermark.detection import Detection
 from hf_ext.watermark.mark import GumbelLogitsProcessor, GumbelWatermark
+from hf_ext.watermark.spans import Span
 
-__all__ = ["Detection", "GumbelLogitsProcessor", "GumbelWatermark"]
+__all__ = ["Detection", "GumbelLogitsProcessor", "GumbelWatermark", "Span"]

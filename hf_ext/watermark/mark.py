@@ -9,10 +9,11 @@ import torch
 from transformers import LogitsProcessor
 from transformers.generation.configuration_utils import BaseWatermarkingConfig
 
-from hf_ext.watermark.detection import Detection, detect
+from hf_ext.watermark.detection import Detection, detect, locate
 from hf_ext.watermark.keys import check_key, read_key_file
-from hf_ext.watermark.picker import Picker
+from hf_ext.watermark.picker import Job, Picker
 from hf_ext.watermark.scheme import Scheme
+from hf_ext.watermark.spans import Span
 
 _SETTINGS = tuple(field.name for field in dataclasses.fields(Scheme) if field.name != "key")
 
@@ -70,12 +71,25 @@ class GumbelWatermark(BaseWatermarkingConfig):
         object.__setattr__(self, "_scheme", scheme)
         object.__setattr__(self, "_key_file", None if key_file is None else os.path.abspath(key_file))
 
-    def detect(self, text_or_ids: Any, tokenizer: Any = None, *, p_value_threshold: float = 0.01) -> Detection:
+    def detect(
+        self, text_or_ids: Any, tokenizer: Any = None, *, model: Any = None, p_value_threshold: float = 0.01
+    ) -> Detection:
         """Test one text, or one sequence of ids, for this watermark. Leave the prompt out.
 
         Text needs the `tokenizer` it was generated with. Given one, padding around ids is ignored.
+        Without a `model` the score is vLLM's. With one that shares the tokenizer, far less text is needed,
+        at the cost of a forward pass. A poor model loses power, but the p-value stays right.
         """
-        return detect(self._scheme, text_or_ids, tokenizer, p_value_threshold)
+        return detect(self._scheme, text_or_ids, tokenizer, model, p_value_threshold)
+
+    def locate(
+        self, text_or_ids: Any, tokenizer: Any = None, *, model: Any = None, p_value_threshold: float = 0.01
+    ) -> list[Span]:
+        """Find the marked passages of a longer document, in order. The arguments are those of `detect`.
+
+        An unmarked document of any length gives a span with a chance of at most `p_value_threshold`.
+        """
+        return locate(self._scheme, text_or_ids, tokenizer, model, p_value_threshold)
 
     def validate(self) -> None:
         """Called by transformers. The constructor has checked everything."""
@@ -149,3 +163,10 @@ class GumbelLogitsProcessor(LogitsProcessor):
         self._picker.rule(found.call)  # draws the seed before any draft is sampled
         self._picker.join(found)
         return scores
+
+
+def job_processor(mark: GumbelWatermark, job: Job) -> GumbelLogitsProcessor:
+    """A processor for one batch of a larger job."""
+    processor = GumbelLogitsProcessor(mark)
+    processor._picker = Picker(scheme_of(mark), job=job)
+    return processor

@@ -1,10 +1,10 @@
-"""Tail probabilities of the standard score on unmarked text, as logarithms that never underflow."""
+"""Tail probabilities of the scores on unmarked text, as logarithms that never underflow."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import special
+from scipy import optimize, special
 
 
 def log_gamma_tail(shape: float, x: np.ndarray | float) -> np.ndarray:
@@ -41,3 +41,36 @@ def log_p_value(score: float, count: int, weights: Sequence[float]) -> float:
         bump = z[terms > terms.max() - 45]
         left, right = bump[0] - step, bump[-1] + step
     return min(0.0, float(special.logsumexp(terms)) + math.log(step))
+
+
+def log_lattice_tail(total: int, laws: np.ndarray, counts: np.ndarray) -> float:
+    """ln P(sum >= total) for independent terms, `counts[i]` of which equal j with chance `laws[i, j]`.
+
+    An FFT convolves the laws. It is accurate only near the mean, so they are first tilted to put the mean at
+    `total`. Unlike a saddlepoint approximation, this is exact for a few skewed terms as well.
+    """
+    laws, counts = laws[counts > 0], counts[counts > 0]
+    values = np.arange(laws.shape[1])
+    if total <= counts @ (laws > 0).argmax(1):
+        return 0.0
+    with np.errstate(divide="ignore"):
+        log_laws = np.log(laws)
+
+    def tilted(tilt: float) -> np.ndarray:
+        return special.softmax(log_laws + tilt * values, axis=1)
+
+    def excess(tilt: float) -> float:
+        return float(counts @ tilted(tilt) @ values) - (total - 0.25)  # the mean cannot reach the highest sum
+
+    tilt = optimize.brentq(excess, 0, 50, xtol=1e-7) if excess(0) < 0 else 0.0
+    laws = tilted(tilt)
+    means = laws @ values
+    deviation = math.sqrt(counts @ (laws * (values - means[:, None]) ** 2).sum(1))
+    reach = 1 << math.ceil(math.log2(10 * deviation + 4 * len(values)))
+    spectrum = np.ones(reach + 1, complex)
+    for law, count in zip(laws, counts, strict=True):
+        spectrum *= np.fft.rfft(law, 2 * reach) ** count
+    centre = round(counts @ means)
+    sums = np.arange(max(total, centre - reach), centre + reach)
+    tail = np.fft.irfft(spectrum)[sums % (2 * reach)] @ np.exp(-tilt * (sums - total))
+    return min(0.0, float(counts @ special.logsumexp(log_laws + tilt * values, axis=1)) - tilt * total + math.log(tail))

@@ -1,0 +1,129 @@
+"""Turn a text or a sequence of ids into the positions that a detector scores."""
+
+import codecs
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from hf_ext.kernels.settings import WORD
+from hf_ext.tokens import vocabulary_of
+
+_CHUNK = 1 << 15  # positions whose contexts are copied at a time
+
+
+@dataclass(frozen=True)
+class Reading:
+    """An input without its padding. Nothing here depends on the key.
+
+    Attributes:
+        ids: The tokens between any padding.
+        padding: How many tokens were dropped before and after them.
+        contexts: Each token's predecessors, with -1 before the first.
+        positions: The tokens whose context is new, in order. A repeated context would repeat its evidence.
+        offsets: For text, each of `ids`' first and past-the-last character.
+        pieces: Gives the text of each token, padding included. It can be pickled.
+    """
+
+    ids: np.ndarray
+    padding: tuple[int, int]
+    contexts: np.ndarray
+    positions: np.ndarray
+    offsets: np.ndarray | None
+    pieces: Callable[[], list[str]]
+
+    def uniforms(self, key: int, positions: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """The key's uniform for each of the `(len(positions), m)` tokens."""
+        from hf_ext.kernels.cpu import keyed_uniforms  # numba loads on first use
+
+        out = np.empty(tokens.shape)
+        for first in range(0, len(positions), _CHUNK):
+            part = slice(first, first + _CHUNK)
+            out[part] = keyed_uniforms(key, self.contexts[positions[part]], tokens[part])
+        return out
+
+    def place(self, start: int, end: int) -> tuple[int, int]:
+        """Where `ids[start:end]` lies in the input: in characters for text, in tokens for ids."""
+        if self.offsets is None:
+            return start + self.padding[0], end + self.padding[0]
+        return int(self.offsets[start, 0]), int(self.offsets[end - 1, 1])
+
+
+def read(text_or_ids: Any, tokenizer: Any, width: int) -> Reading:
+    vocabulary = None if tokenizer is None else vocabulary_of(tokenizer)
+    offsets = None
+    if isinstance(text_or_ids, str):
+        ids, offsets = _tokenize(text_or_ids, tokenizer)
+        pieces = functools.partial(_cut, text_or_ids, offsets[:, 1])
+    else:
+        ids = _check_ids(text_or_ids)
+        pieces = functools.partial(_number, ids)
+
+    start, end = 0, len(ids)
+    if vocabulary is not None:
+        real = np.flatnonzero((ids != tokenizer.pad_token_id) & (ids != tokenizer.eos_token_id))
+        start, end = (int(real[0]), int(real[-1]) + 1) if real.size else (0, 0)
+        if offsets is None:
+            spelled = list(map(vocabulary.__getitem__, ids[start:end].tolist()))
+            pieces = functools.partial(_decode, [b""] * start + spelled + [b""] * (len(ids) - end))
+        else:
+            offsets = offsets[start:end]
+    padding, ids = (start, len(ids) - end), ids[start:end]
+    contexts = np.lib.stride_tricks.sliding_window_view(np.concatenate([np.full(width, -1), ids]), width)[:-1]
+    return Reading(ids, padding, contexts, _first_of_each(contexts), offsets, pieces)
+
+
+def _tokenize(text: str, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
+    if tokenizer is None:
+        raise ValueError("Text needs the tokenizer it was generated with: mark.detect(text, tokenizer).")
+    text.encode()  # names a lone surrogate, which the tokenizer would only call a wrong type
+    encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    return np.array(encoding.input_ids, np.int64), np.array(encoding.offset_mapping, np.int64).reshape(-1, 2)
+
+
+def _check_ids(value: Any) -> np.ndarray:
+    problem = "Expected one text or one sequence of integer token ids. For a batch, pass each row by itself."
+    try:
+        ids = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+    except ValueError as error:  # rows of different lengths
+        raise ValueError(problem) from error
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ValueError(problem)
+    if ids.size and not 0 <= ids.min() <= ids.max() < WORD:
+        wrong = ids.min() if ids.min() < 0 else ids.max()
+        raise ValueError(f"{wrong} is not a token id. Pass only the generated tokens, without masked labels.")
+    return ids.astype(np.int64)
+
+
+def _first_of_each(contexts: np.ndarray) -> np.ndarray:
+    """Where each distinct row first appears. Rows are packed into integers, which sort far faster."""
+    if not len(contexts):
+        return np.zeros(0, np.int64)
+    base = int(contexts[:, -1].max()) + 2
+    labels, limit = np.zeros(len(contexts), np.uint64), 1
+    for column in contexts.T:
+        if limit * base > 2**64:
+            distinct, ranks = np.unique(labels, return_inverse=True)
+            labels, limit = ranks.astype(np.uint64), len(distinct)
+        labels, limit = labels * np.uint64(base) + (column + 1).astype(np.uint64), limit * base
+    order = labels.argsort()
+    ordered = labels[order]
+    return np.sort(np.minimum.reduceat(order, np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])))
+
+
+def _cut(text: str, ends: np.ndarray) -> list[str]:
+    cuts = [0, *np.maximum.accumulate(ends[:-1]).tolist(), len(text)] if len(ends) else []
+    return [text[start:end] for start, end in pairwise(cuts)]
+
+
+def _decode(pieces: list[bytes]) -> list[str]:
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    return [decoder.decode(piece, final=count == len(pieces)) for count, piece in enumerate(pieces, 1)]
+
+
+def _number(ids: np.ndarray) -> list[str]:
+    return [f"{token} " for token in ids.tolist()]

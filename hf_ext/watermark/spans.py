@@ -1,0 +1,70 @@
+"""Search a document for marked passages, with p-values that pay for the search.
+
+Each token has a likelihood ratio of mean 1 on unmarked text. Let R(t) be the sum, over all starts, of the
+product of the ratios from that start to t: the Shiryaev-Roberts statistic. R(t) - t is a martingale, so by
+Doob's inequality R reaches A anywhere among n tokens with a chance of at most n / A. A span's own sum has
+fewer starts and is smaller still, so the bound holds however the spans were chosen.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from hf_ext.watermark.race import TRUST, log_ratios
+
+# The second finds long passages that are heavily edited or carry little evidence a token.
+_TRUSTS = (TRUST, 0.25)
+
+
+@dataclass(frozen=True)
+class Span:
+    """A marked passage: `text[start:end]`, or `ids[start:end]`.
+
+    Attributes:
+        start: Where it begins, in characters for text and in tokens for ids. Both ends are estimates.
+        end: Where it stops.
+        p_value: A bound on the chance that an unmarked document of this length has so strong a passage.
+    """
+
+    start: int
+    end: int
+    p_value: float
+
+
+def search(densities: np.ndarray, threshold: float) -> list[Span]:
+    """The disjoint runs of `densities` whose corrected p-value is within `threshold`."""
+    if not len(densities):
+        return []
+    log_tries = math.log(len(densities) * len(_TRUSTS))
+    bar = log_tries - math.log(threshold)
+    passages = (list(_passages(log_ratios(densities, trust), bar)) for trust in _TRUSTS)
+    best = max(passages, key=lambda found: sum(evidence - log_tries for _, _, evidence in found))
+    return [Span(start, end, math.exp(log_tries - evidence)) for start, end, evidence in best]
+
+
+def _passages(scores: np.ndarray, bar: float) -> Iterator[tuple[int, int, float]]:
+    """Yield the start, end and ln R of each run whose ln R reaches `bar`."""
+    taken = 0
+    for start, end in _climbs(scores, least=bar / 2, drop=bar):
+        # Starts just before the run count too, and no token is read more than twice.
+        sums = np.cumsum(np.r_[0, scores[max(taken, 2 * start - end) : end]])
+        evidence = float(np.logaddexp.reduce(sums[-1] - sums[:-1]))
+        taken = end
+        if evidence >= bar:
+            yield start, end, evidence
+
+
+def _climbs(scores: np.ndarray, least: float, drop: float) -> Iterator[tuple[int, int]]:
+    """Yield the runs over which the sum gains at least `least`, and never falls back by `drop`."""
+    start = end = 0
+    height = peak = 0.0
+    for after, score in enumerate([*scores.tolist(), -math.inf], 1):
+        height += score
+        if height > peak:
+            peak, end = height, after
+        elif height <= 0 or height <= peak - drop:
+            if peak >= least:
+                yield start, end
+            start, height, peak = after, 0.0, 0.0
