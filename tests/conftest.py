@@ -40,3 +40,9 @@ def model(tokenizer):
 @pytest.fixture(scope="session")
 def real_model():
     return AutoModelForCausalLM.from_pretrained(SMOL2, dtype=torch.float32)
+
+
+@pytest.fixture(scope="session")
+def smol3_model(smol3_tokenizer):
+    """A random two-layer model over SmolLM3's vocabulary."""
+    return tiny_model(smol3_tokenizer)

@@ -1,0 +1,319 @@
+import copy
+import json
+from typing import Literal
+
+import jsonschema
+import pytest
+from support import DATA, Prefer, Script, chat, small_tokenizer, tiny_model
+
+from hf_ext import GrammarError, GrammarLogitsProcessor, ToolCall, generate, stream
+from hf_ext.reasoning.call_reader import CallReader
+from hf_ext.reasoning.dialects import TOOL_MARKERS
+from hf_ext.reasoning.tools import Toolbox
+from hf_ext.tokens import vocabulary_of
+
+
+def get_weather(city: str, days: int | None = None, unit: Literal["C", "F"] = "C"):
+    """Get the weather.
+
+    Args:
+        city: The city.
+        days: How far ahead.
+        unit: The scale.
+    """
+
+
+NOW = {"type": "function", "function": {"name": "now", "description": "The time."}}
+MIXED = {"name": "mixed", "parameters": {"properties": {"u": {"type": ["string", "integer"]}, "any": {}}}}
+TOOLS = [get_weather, NOW, MIXED]
+ENFORCED = ["hermes", "qwen_xml", "k2_xml", "k2_xml_typed", "k2_json"]
+TOKENIZER = small_tokenizer()
+
+
+def written(dialect, name, **arguments):
+    """A call as its published chat template renders it."""
+    bare = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    if dialect == "hermes":
+        return f"<tool_call>\n{body}\n</tool_call>"
+    if dialect == "qwen_xml":
+        parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in bare.items())
+        return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+    if dialect == "harmony":
+        header = f"<|channel|>commentary to=functions.{name} <|constrain|>json"
+        return f"{header}<|message|>{json.dumps(arguments)}<|call|>"
+    if dialect != "k2_json":
+        body = f"{name}\n"
+        for key, value in bare.items():
+            tag = f"<ifm|arg_type>{type(arguments[key]).__name__}</ifm|arg_type>\n" if "typed" in dialect else ""
+            body += f"<ifm|arg_key>{key}</ifm|arg_key>\n{tag}<ifm|arg_value>{value}</ifm|arg_value>\n"
+    return f"<ifm|tool_calls>\n<ifm|tool_call>{body}</ifm|tool_call>\n</ifm|tool_calls>"
+
+
+def complete(dialect, script, tokenizer=TOKENIZER, run=generate, **options):
+    """Script the model byte by byte, whatever tokens the grammar prefers."""
+    target = script.encode()
+
+    def follow(input_ids, scores):
+        start.append(input_ids.shape[1])
+        done = vocabulary.join(input_ids[0, start[0] :].tolist())
+        rest = target[len(done) :] if target.startswith(done) else b""
+        for token in vocabulary.prefixes_of(rest[:40]) if rest else [tokenizer.eos_token_id]:
+            scores = scores.index_fill(1, input_ids.new_tensor([token]), 100 + 20 * len(vocabulary[token]))
+        return scores
+
+    start, vocabulary = [], vocabulary_of(tokenizer)
+    defaults = {"tools": TOOLS, "tool_format": dialect, "logits_processor": [follow], "max_new_tokens": 400}
+    if dialect == "harmony":
+        defaults["reasoning"] = "harmony"
+    result = list(run(tiny_model(tokenizer), tokenizer, chat(), **defaults | options))
+    return result[0] if run is generate else result
+
+
+def parsed(dialect, text, ended=True):
+    """Parse without a grammar, at every chunk size."""
+    results = []
+    for size in (1, 7, len(text)):
+        reader = CallReader(dialect, Toolbox(TOKENIZER, TOOLS, "auto", dialect).callable, at_start_only=False)
+        for at in range(0, len(text), size):
+            reader.feed(text[at : at + size])
+        reader.finish(ended)
+        results.append(reader.take())
+    assert results[0] == results[1] == results[2]
+    return results[0]
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("dialect", [*ENFORCED, "harmony"])
+def test_each_syntax_is_allowed_and_parsed(dialect, special):
+    tokenizer = small_tokenizer(
+        special=(*sorted(TOOL_MARKERS), "<|channel|>", "<|message|>", "<|constrain|>") * special
+    )
+    text = written(dialect, "get_weather", city="Zürich", days=3, unit="F")
+    completion = complete(dialect, text, tokenizer)
+    assert completion.tool_calls == [ToolCall("get_weather", {"city": "Zürich", "days": 3, "unit": "F"})]
+    assert (completion.content, completion.finish_reason, completion.valid) == ("", "tool_calls", None)
+    assert tokenizer.decode(completion.token_ids[:-1]) == text
+
+
+@pytest.mark.parametrize("dialect", ENFORCED)
+@pytest.mark.parametrize("choice", ["required", "pick"])
+def test_a_random_model_is_made_to_call_validly(dialect, choice):
+    properties = {
+        "word": {"type": "string", "minLength": 1, "maxLength": 4},
+        "code": {"type": "string", "pattern": "^[A-C]{2}$"},
+        "day": {"type": "string", "format": "date"},
+        "n": {"$ref": "#/$defs/small"},
+        "either": {"anyOf": [{"enum": ["1", "x"]}, {"type": "null"}]},
+        "flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
+    }
+    schema = {"properties": properties, "required": ["word", "n", "day"], "$defs": {"small": {"enum": [1, 2]}}}
+    tools = [{"name": "pick", "parameters": schema}, NOW]
+    closers = Prefer(TOKENIZER.eos_token_id, *TOKENIZER.encode("/"))
+    options = {"do_sample": True, "top_k": 0, "num_return_sequences": 8, "logits_processor": [closers]}
+    options |= {"tools": tools, "tool_choice": choice, "tool_format": dialect, "max_new_tokens": 900}
+    completions = generate(tiny_model(TOKENIZER), TOKENIZER, chat(), **options)
+    for completion in completions:
+        assert completion.finish_reason == "tool_calls" and not completion.error
+        assert choice == "required" or [call.name for call in completion.tool_calls] == ["pick"]
+        for call in completion.tool_calls:
+            expected = schema if call.name == "pick" else {"maxProperties": 0}
+            jsonschema.validate(call.arguments, expected, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize("dialect", ENFORCED)
+def test_auto_allows_text_and_none_allows_no_call(dialect):
+    call = written(dialect, "now")
+    assert complete(dialect, "Just <text>.").content == "Just <text>."
+    assert complete(dialect, "").content == ""
+    both = complete(dialect, f"Checking.\n{call}")
+    assert (both.content, both.tool_calls) == ("Checking.\n", [ToolCall("now", {})])
+    refused = complete(dialect, call, tool_choice="none")
+    assert not refused.tool_calls and call.partition("\n")[0] not in refused.content
+
+
+@pytest.mark.parametrize("dialect", ["hermes", "qwen_xml"])
+def test_parallel_calls(dialect):
+    completion = complete(dialect, f"{written(dialect, 'now')}\n{written(dialect, 'get_weather', city='Oslo')}")
+    assert ([call.name for call in completion.tool_calls], completion.content) == (["now", "get_weather"], "")
+
+
+@pytest.mark.parametrize("dialect", [*ENFORCED, "harmony"])
+def test_a_cut_off_call_is_not_runnable(dialect):
+    text = written(dialect, "get_weather", city="a long name " * 30)
+    completion = complete(dialect, text, max_new_tokens=130)
+    assert (completion.finish_reason, completion.tool_calls, completion.valid) == ("length", [], False)
+    assert "long name" in completion.content and text.startswith(completion.content) and "cut off" in completion.error
+
+
+@pytest.mark.parametrize("dialect", ENFORCED)
+@pytest.mark.parametrize(
+    "value",
+    [
+        "true",
+        "42",
+        " padded\n",
+        "",
+        "a </tool_call> b <tool_call>",
+        "</function></parameter> <parameter=days>x",
+        "</ifm|tool_call></ifm|tool_calls> <ifm|arg_key>",
+    ],
+)
+def test_string_values_stay_intact(dialect, value):
+    assert complete(dialect, written(dialect, "get_weather", city=value)).tool_calls == [
+        ToolCall("get_weather", {"city": value})
+    ]
+
+
+@pytest.mark.parametrize("dialect", ENFORCED)
+def test_tools_beside_a_schema(dialect):
+    call = complete(dialect, written(dialect, "now"), grammar={"type": "string"})
+    assert (call.tool_calls, call.valid, call.parsed) == ([ToolCall("now", {})], True, None)
+    text = "<tool_call> <ifm|tool_calls>"
+    assert complete(dialect, json.dumps(text), grammar={"type": "string"}).parsed == text
+    assert complete(dialect, "Free text", grammar={"enum": [1]}).content != "Free text"
+
+
+def test_a_call_inside_an_unclosed_think_block():
+    completion = complete("hermes", "<think>Look it up." + written("hermes", "now"), reasoning="qwen3")
+    assert (completion.reasoning, completion.tool_calls) == ("Look it up.", [ToolCall("now", {})])
+
+
+def test_harmony_with_reasoning_a_preamble_and_a_schema():
+    start = "<|end|><|start|>assistant"
+    text = f"<|channel|>analysis<|message|>Hm{start}<|channel|>commentary<|message|>One moment.{start}"
+    deltas = complete("harmony", text + written("harmony", "now"), run=stream)
+    assert ["".join(getattr(d, field) for d in deltas) for field in ("reasoning", "content")] == ["Hm", "One moment."]
+    assert [call for d in deltas for call in d.tool_calls] == [ToolCall("now", {})]
+    tokenizer = copy.deepcopy(small_tokenizer(special=("<|call|>",)))
+    tokenizer.eos_token = "<|call|>"
+    text = " to=functions.now<|channel|>analysis<|message|>{}"
+    assert complete("harmony", text, tokenizer, grammar={"type": "string"}).tool_calls == [ToolCall("now", {})]
+    unknown = complete("harmony", written("harmony", "other"))
+    assert (unknown.tool_calls, unknown.content, unknown.valid) == ([], written("harmony", "other"), False)
+
+
+def k2(body):
+    return f"<ifm|tool_calls><ifm|tool_call>{body}</ifm|tool_call></ifm|tool_calls>"
+
+
+def argument(key, value, tag=None):
+    tag = f"<ifm|arg_type>{tag}</ifm|arg_type>" if tag else ""
+    return f"<ifm|arg_key>{key}</ifm|arg_key>{tag}<ifm|arg_value>{value}</ifm|arg_value>"
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text"),
+    [
+        ("hermes", '<tool_call>{"name": "now", "arguments": {}</tool_call>'),
+        ("hermes", written("hermes", "unknown")),
+        ("hermes", written("hermes", "get_weather")),
+        ("hermes", written("hermes", "get_weather", city=5)),
+        ("hermes", written("hermes", "get_weather", city="a", extra=1)),
+        ("hermes", '<tool_call>{"name": "mixed", "arguments": {"any": NaN}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "mixed", "arguments": {"u": 1, "u": 2}}</tool_call>'),
+        ("hermes", "a <tool_ca"),
+        ("qwen_xml", written("qwen_xml", "get_weather", city="a", days="soon")),
+        ("qwen_xml", "<tool_call><function=get_weather><parameter=city>Par"),
+        ("k2_xml", "<ifm|tool_calls><ifm|tool_call>now</ifm|tool_call>"),
+        ("k2_xml", k2("now</ifm|tool_call>stray<ifm|tool_call>now")),
+        ("k2_xml", k2("mixed\n" + argument("u", 1) + argument("u", 2))),
+        ("k2_xml", k2("mixed\n" + argument(" ", 1))),
+        ("k2_xml", k2("get weather")),
+    ],
+)
+def test_malformed_calls_stay_text(dialect, text):
+    assert parsed(dialect, text) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text", "arguments"),
+    [
+        ("hermes", ' <tool_call>{"name":"mixed","arguments":{"u":1}}', {"u": 1}),
+        (
+            "qwen_xml",
+            "<tool_call><function=mixed><parameter=u>a<parameter=any>[1]</parameter></function>",
+            {"u": "a", "any": [1]},
+        ),
+        (
+            "qwen_xml",
+            "<tool_call><function=mixed><parameter=u>\na</parameter>\n<parameter=any>\nTrue\n</parameter></function>",
+            {"u": "a", "any": True},
+        ),
+        ("k2_xml", k2(" mixed \n" + argument(" u ", " 7 ")), {"u": 7}),
+        ("k2_xml", k2("mixed\n" + argument("u", 7, "String") + argument("any", 7, "any")), {"u": "7", "any": "7"}),
+        (
+            "k2_xml",
+            k2("mixed\n" + argument("u", "true", "boolean") + argument("any", "[1]", "list[int]")),
+            {"u": "true", "any": [1]},
+        ),
+        ("k2_xml", k2('{"name": "mixed"}') + "\n", {}),
+    ],
+)
+def test_forms_that_only_the_parser_meets(dialect, text, arguments):
+    assert parsed(dialect, text) == ("", [ToolCall("mixed", arguments)])
+
+
+def test_a_missing_closer_at_the_limit_and_a_second_k2_group():
+    text = '<tool_call>{"name": "now"}'
+    assert parsed("hermes", text, ended=False) == (text, [])
+    assert parsed("k2_xml", f"a{k2('now')}b{k2('now')}") == (f"ab{k2('now')}", [ToolCall("now", {})])
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "dialect"),
+    [
+        ("<tool_call>", "<function=", "hermes"),
+        ("<tool_call><function=", "", "qwen_xml"),
+        ("", "Use <tool_call>", "hermes"),
+        ("<ifm|tool_calls><ifm|arg_type>", "<ifm|arg_key>", "k2_xml"),
+        ("<ifm|tool_calls>", "<ifm|arg_key><ifm|arg_type>", "k2_xml_typed"),
+        ("<ifm|tool_calls><ifm|arg_key>", '<ifm|tool_call>{"name": x, "arguments": y}', "k2_json"),
+        ("<|channel|>", "", "harmony"),
+    ],
+)
+def test_the_syntax_is_inferred(template, prompt, dialect):
+    tokenizer = copy.copy(TOKENIZER)
+    tokenizer.chat_template = template
+    assert Toolbox(tokenizer, TOOLS, "auto", "auto").dialect(prompt.encode()) == dialect
+
+
+def test_smollm3s_real_call_and_the_next_turn(smol3_model, smol3_tokenizer):
+    transcript = json.loads((DATA / "smollm3_transcripts.jsonl").read_text("utf-8").splitlines()[1])
+    messages = [{"role": "system", "content": "Be brief. /no_think"}, *chat("Weather in Zürich?")]
+    script = Script(smol3_tokenizer, transcript["generated_ids"])
+    [completion] = generate(smol3_model, smol3_tokenizer, messages, tools=[get_weather], logits_processor=[script])
+    assert completion.token_ids == transcript["generated_ids"]
+    function = {"name": "get_weather", "arguments": {"city": "Zürich"}}
+    assert completion.message["tool_calls"] == [{"type": "function", "function": function}]
+    # This template ignores `tool_calls`, so the message must carry the call as text too.
+    assert transcript["text"] in smol3_tokenizer.apply_chat_template([*messages, completion.message], tokenize=False)
+
+
+def test_a_template_that_renders_calls_gets_them_once():
+    tokenizer = copy.copy(TOKENIZER)
+    tokenizer.chat_template += "{# message.tool_calls #}"
+    assert complete("hermes", "Wait." + written("hermes", "now"), tokenizer).message["content"] == "Wait."
+
+
+def test_bad_arguments(model, tokenizer):
+    def undocumented(a): ...
+
+    for options, message in [
+        ({"tools": [undocumented]}, "docstring"),
+        ({"tools": [NOW, NOW]}, "same name"),
+        ({"tools": [NOW], "tool_choice": "later"}, "tool_choice must be"),
+        ({"tools": [NOW], "tool_format": "yaml"}, "tool_format must be"),
+        ({"tools": [NOW], "tool_format": "harmony", "tool_choice": "required"}, "not enforced"),
+        ({"tools": [NOW]}, "pass tool_format="),
+        ({"tool_choice": "required"}, "need tools="),
+        ({"tools": [{"name": "f", "parameters": {"properties": 3}}]}, "bad schema"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            generate(model, tokenizer, "Hi", **options)
+    with pytest.warns(UserWarning, match="did not show the tools"):
+        generate(model, tokenizer, chat(), tools=[NOW], tool_format="hermes", max_new_tokens=1)
+    with pytest.raises(GrammarError, match="minProperties"):
+        GrammarLogitsProcessor(
+            tokenizer, tools=[{"name": "f", "parameters": {"minProperties": 1}}], tool_format="k2_xml"
+        )
