@@ -77,16 +77,17 @@ def standard_scores(scheme: Scheme, reading: Reading) -> np.ndarray:
 def detect(scheme: Scheme, text_or_ids: Any, tokenizer: Any, model: Any, threshold: float) -> Detection:
     _check_threshold(threshold)
     reading = read(text_or_ids, tokenizer, scheme.context_width)
-    if model is None:
+    lineup = None if model is None else line_up(reading, tokenizer, model)
+    if lineup is None or lineup.lost:
         positions, scores = reading.positions, standard_scores(scheme, reading)
         log_p = log_p_value(float(scores.sum()), len(scores), [weight for _, weight in scheme.weighted_keys])
-        expected_nats = _STANDARD_NATS * len(scores)
+        neutral, expected_nats = 1.0, _STANDARD_NATS * len(scores)
     else:
-        race = Race(reading, line_up(reading, tokenizer, model))
+        race = Race(reading, lineup)
         positions, scores = race.positions, race.scores(scheme)
         log_p = race.log_p_value(scheme, float(scores.sum()))
         # A judge that is surprised may just be wrong, so it can only lower the expectation.
-        expected_nats = min(race.expected_nats(), _RACE_NATS * len(scores))
+        neutral, expected_nats = 0.0, min(race.expected_nats(), _RACE_NATS * len(scores))
     token_scores = np.zeros(len(reading.ids) + sum(reading.padding))
     token_scores[positions + reading.padding[0]] = scores
     found = bool(math.exp(log_p) <= threshold)
@@ -98,7 +99,7 @@ def detect(scheme: Scheme, text_or_ids: Any, tokenizer: Any, model: Any, thresho
         is_watermarked=found,
         too_short=not found and expected_nats < -math.log(threshold),
         token_scores=tuple(token_scores.tolist()),
-        _view=(reading.pieces, 1.0 if model is None else 0.0),
+        _view=(reading.pieces, neutral),
     )
 
 

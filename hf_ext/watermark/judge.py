@@ -34,6 +34,11 @@ class Lineup:
     shares: np.ndarray
     log_odds: np.ndarray
 
+    @property
+    def lost(self) -> bool:
+        """Whether the judge predicts almost none of the text. Setting it aside then needs no correction."""
+        return len(self.log_odds) >= 20 and np.isnan(self.log_odds).mean() > 0.8
+
 
 def line_up(reading: Reading, tokenizer: Any, model: Any) -> Lineup:
     """Run the judge over the text. Without one, no token has rivals."""
@@ -59,9 +64,9 @@ def line_up(reading: Reading, tokenizer: Any, model: Any) -> Lineup:
             if rows.start < rows.stop:
                 window = lead + reading.ids[first:end].tolist()
                 _judge_window(model, window, positions[rows] - first + len(lead), lineup, rows)
-    if count >= 20 and np.isnan(lineup.log_odds).mean() > 0.8:
+    if lineup.lost:
         warnings.warn(
-            "The model predicts almost none of this text, so it adds nothing. Does it belong with the tokenizer?",
+            "The model predicts almost none of this text, so it was not used. Does it belong with the tokenizer?",
             stacklevel=4,
         )
     return lineup

@@ -70,7 +70,7 @@ class Race:
     def __init__(self, reading: Reading, lineup: Lineup) -> None:
         self._reading, self._lineup = reading, lineup
         self.positions = lineup.positions
-        self._judged = ~np.isnan(lineup.log_odds)
+        self._judged = ~np.isnan(lineup.log_odds) & (not lineup.lost)
         self._levels = np.full(len(self.positions), len(_LOG_ODDS))
         self._levels[self._judged] = np.searchsorted(_LOG_ODDS[:-1] + 0.25, lineup.log_odds[self._judged])
 
