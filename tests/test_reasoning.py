@@ -79,9 +79,9 @@ def test_eos_cannot_end_the_output_inside_reasoning(smol3, smol3_tokenizer):
 
 def test_blank_lines_before_the_answer_are_bounded(smol3, smol3_tokenizer):
     newline = [Prefer(*smol3_tokenizer.encode("\n"))]
-    completion = smol3("", grammar=SCHEMA, logits_processor=newline)
+    completion = smol3("", "<think>a</think>", grammar=SCHEMA, logits_processor=newline)
     assert completion.valid and completion.answer_start == 8
-    assert smol3("", grammar=Grammar.regex(r"\nx"), logits_processor=newline).parsed == "\nx"
+    assert smol3("", "<think>a</think>", grammar=Grammar.regex(r"\nx"), logits_processor=newline).parsed == "\nx"
 
 
 def test_a_token_that_spans_the_marker_and_the_answer(tokenizer):

@@ -139,7 +139,8 @@ class GrammarRow:
             self.bound, self.forbidden = False, token
 
     def fill(self, mask: np.ndarray, ending: Ending) -> None:
-        if not self.bound:
+        # A channel format's answer can close only when it is complete.
+        if not self.bound or (self._answered and self.machine is not None and self.machine.between_messages):
             mask[:] = ending.eos_mask
             return
         if self.machine is None or self.machine.plain:
@@ -177,10 +178,7 @@ class GrammarRow:
         settled, pending = _settle(machine)
         if not settled.answering:
             mask[:] = -1
-            between = machine.between_messages and not machine.held
-            may_end = (self._may_call and machine.section is Section.RAW) or (
-                between and self._answered and self.matcher.is_accepting()
-            )
+            may_end = self._may_call and machine.section is Section.RAW
         elif (matcher := self._after(pending)) is None:
             mask[:], may_end = 0, False
         else:
