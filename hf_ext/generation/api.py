@@ -28,6 +28,7 @@ def generate(
     tool_choice: str = "auto",
     tool_format: str = "auto",
     reasoning: ReasoningArgument = "auto",
+    close_at_limit: bool = False,
     fast: bool | str = "auto",
     batch_size: int | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -47,6 +48,7 @@ def generate(
         tool_choice: `"auto"`, `"required"`, `"none"` or a tool's name.
         tool_format: The syntax of calls. `"auto"` reads it from the chat template and the prompt.
         reasoning: `"auto"`, a preset's name, a `ReasoningFormat` or `None`.
+        close_at_limit: As the length limit nears, steer the output so that it ends valid.
         fast: `"auto"` uses `fast_decode` where it applies, and `True` raises with the reason where it does not.
         batch_size: Prompts per batch. The default is 8 on a CPU, 32 elsewhere, and 1 with drafts.
         chat_template_kwargs: Passed to `apply_chat_template`, such as `{"enable_thinking": False}`.
@@ -66,6 +68,7 @@ def generate(
         tool_choice=tool_choice,
         tool_format=tool_format,
         reasoning=reasoning,
+        close_at_limit=close_at_limit,
         fast=fast,
         batch_size=batch_size,
         chat_template_kwargs=chat_template_kwargs,

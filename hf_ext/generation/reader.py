@@ -16,6 +16,8 @@ from hf_ext.reasoning.results import Delta
 from hf_ext.stopping.stops import StopFinder, Stops
 from hf_ext.tokens import Vocabulary
 
+Prefixes = set[tuple[int, ...]]
+
 _DECODER = codecs.getincrementaldecoder("utf-8")
 
 
@@ -43,10 +45,13 @@ class Limits:
 
 
 class Reader:
-    """Does constant work for each token. Tokens after the end are ignored."""
+    """Does constant work for each token. Tokens after the end are ignored.
 
-    def __init__(self, index: int, reading: Reading, limits: Limits) -> None:
-        self._index, self._reading, self._limits = index, reading, limits
+    `steered` fills up during generation with the outputs so far at which `close_at_limit` stepped in.
+    """
+
+    def __init__(self, index: int, reading: Reading, limits: Limits, steered: Prefixes) -> None:
+        self._index, self._reading, self._limits, self._steered = index, reading, limits, steered
         self._vocabulary, self._machine, self._calls = reading.vocabulary, reading.machine, reading.calls
         self._stop = StopFinder(reading.stops)
         self._unreleased: deque[Piece] = deque()  # answer that may yet turn out to be a stop string
@@ -92,6 +97,8 @@ class Reader:
             self._calls.finish(by_eos)
         if self._stop.found is not None:
             reason = "stop"
+        elif any(tuple(self.token_ids[: len(prefix)]) == prefix for prefix in self._steered):
+            reason = "length"
         self.finish_reason = "tool_calls" if reason == "stop" and self._calls and self._calls.calls else reason
         return self._delta()
 

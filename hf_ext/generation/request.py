@@ -9,7 +9,7 @@ import torch
 from hf_ext.call import check_count, check_per_prompt
 from hf_ext.decoding import NotFast, fast_decode
 from hf_ext.generation.prompts import encode_prompt, list_prompts
-from hf_ext.generation.reader import Limits, Reader, Reading
+from hf_ext.generation.reader import Limits, Prefixes, Reader, Reading
 from hf_ext.generation.settings import Settings
 from hf_ext.grammar.processor import GrammarLogitsProcessor, read_grammars
 from hf_ext.reasoning.budget import ThinkingBudgetLogitsProcessor
@@ -45,6 +45,7 @@ class Request:
         tool_choice: str = "auto",
         tool_format: str = "auto",
         reasoning: ReasoningArgument = "auto",
+        close_at_limit: bool = False,
         fast: bool | str = "auto",
         batch_size: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -70,7 +71,10 @@ class Request:
         check_count("batch_size", batch_size, 1)
 
         self._toolbox = Toolbox.of(tokenizer, tools, tool_choice, tool_format)
-        self._tool_options: dict[str, Any] = {"tools": tools, "tool_choice": tool_choice, "tool_format": tool_format}
+        if close_at_limit and grammar is None and self._toolbox is None:
+            raise ValueError("close_at_limit=True needs grammar= or tools=, which say what a valid end is.")
+        self._grammar_options: dict[str, Any] = {"tools": tools, "tool_choice": tool_choice, "tool_format": tool_format}
+        self._grammar_options |= {"reasoning": reasoning, "close_at_limit": close_at_limit}
         descriptions = None if self._toolbox is None else self._toolbox.descriptions
         self._prompts = [
             encode_prompt(tokenizer, prompt, i, descriptions, chat_template_kwargs or {})
@@ -131,18 +135,16 @@ class Request:
             strip_space=self._vocabulary.strips_space and grammar is None and (prompt.is_chat or seq2seq),
         )
 
-    def _plug_ins(self, batch: range) -> dict[str, Any]:
+    def _plug_ins(self, batch: range, steered: list[Prefixes]) -> dict[str, Any]:
         settings, toolbox = self.settings, self._toolbox
         processors, criteria = list(settings.processors), list(settings.criteria)
         if self._budget is not None:
             processors.append(self._budget)
         grammars = [self._grammars[i] for i in batch]
         if any(grammars) or (toolbox is not None and toolbox.guess_dialect() != "harmony"):
-            processors.append(
-                GrammarLogitsProcessor(
-                    self._tokenizer, grammars, reasoning=self._reasoning_argument, **self._tool_options
-                )
-            )
+            processor = GrammarLogitsProcessor(self._tokenizer, grammars, **self._grammar_options)
+            processor._on_steer = lambda prompt, tokens: steered[prompt].add(tokens)
+            processors.append(processor)
         if self._seed is not None:
             processors.append(job_processor(settings.watermark, Job(self._seed, batch.start * settings.copies)))
         stops = [[stop.decode() for stop in self._stops[i]] for i in batch]
@@ -163,12 +165,13 @@ class Request:
             ids, mask = (torch.stack([row.roll(-n) for row, n in zip(x, padding, strict=True)]) for x in (ids, mask))
             start = 1
         limits = Limits(settings.new_tokens(start), settings.eos_ids, settings.pad_id if settings.criteria else None)
+        steered: list[Prefixes] = [set() for _ in batch]
         readers = [
-            Reader(i * settings.copies + copy, self._reading(i), limits)
+            Reader(i * settings.copies + copy, self._reading(i), limits, steered[i - batch.start])
             for i in batch
             for copy in range(settings.copies)
         ]
-        kwargs = settings.kwargs | self._plug_ins(batch)
+        kwargs = settings.kwargs | self._plug_ins(batch, steered)
         kwargs |= {"input_ids": ids.to(self.device), "attention_mask": mask.to(self.device)}
         kwargs["max_new_tokens"] = limits.max_new_tokens
         with _evaluating(self._model):

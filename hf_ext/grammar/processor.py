@@ -1,7 +1,8 @@
 """The logits processor that enforces grammars and tool calls."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from transformers import LogitsProcessor
 
 from hf_ext.call import Call, CallFinder, check_per_prompt
+from hf_ext.grammar.closing import steered
 from hf_ext.grammar.grammar import Grammar, as_grammar
 from hf_ext.grammar.masks import Masks
 from hf_ext.grammar.row import Constraint, Ending, FreeRow, GrammarRow, Row
@@ -37,6 +39,7 @@ class GrammarLogitsProcessor(LogitsProcessor):
         tools: Python functions or JSON schemas, as for `apply_chat_template`. Calls to them are enforced.
         tool_choice: `"auto"`, `"required"`, `"none"` or a tool's name.
         tool_format: The syntax of calls. `"auto"` reads it from the chat template and the prompt.
+        close_at_limit: As `max_new_tokens` nears, steer the output so that it ends valid.
         reasoning: `"auto"`, a preset's name, a `ReasoningFormat` or `None`. The grammar binds only the answer.
         prompt_length: Where the output begins. Needed only outside `generate()`.
     """
@@ -49,6 +52,7 @@ class GrammarLogitsProcessor(LogitsProcessor):
         tools: Sequence[Any] | None = None,
         tool_choice: str = "auto",
         tool_format: str = "auto",
+        close_at_limit: bool = False,
         reasoning: ReasoningArgument = "auto",
         prompt_length: int | None = None,
     ) -> None:
@@ -59,6 +63,9 @@ class GrammarLogitsProcessor(LogitsProcessor):
             raise ValueError("GrammarLogitsProcessor needs a grammar or tools. For any JSON, pass Grammar.json().")
         self._reasoning = ReasoningChoice(reasoning, tokenizer)
         self._finder = CallFinder(type(self).__name__, prompt_length)
+        self._close_at_limit = close_at_limit
+        # Hears of each steered output, as its prompt's index and its tokens before the steering began.
+        self._on_steer: Callable[[int, tuple[int, ...]], None] = lambda prompt, tokens: None
         self._eos_ids, self._pad_id = as_ids(tokenizer.eos_token_id), tokenizer.pad_token_id
         self._constraints: dict[tuple[Grammar | None, str | None], Constraint] = {}
 
@@ -98,7 +105,12 @@ class GrammarLogitsProcessor(LogitsProcessor):
         if constraint is None:
             return FreeRow()
         ends = frozenset(self._eos_ids if call.own_loop else call.eos_ids)
-        return GrammarRow(constraint, self._reasoning.begin(text), ends, may_call=dialect == "harmony")
+        row = GrammarRow(constraint, self._reasoning.begin(text), ends, may_call=dialect == "harmony")
+        if not self._close_at_limit:
+            return row
+        if call.max_length is None:
+            raise ValueError("close_at_limit=True needs the length limit of model.generate(). Leave it out here.")
+        return steered(row, call.max_length - len(ids), functools.partial(self._on_steer, prompt))
 
     def _check(self, prompts: int) -> None:
         if self._per_prompt:

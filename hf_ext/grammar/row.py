@@ -29,7 +29,7 @@ class Constraint:
     """A grammar compiled for one tokenizer. Rows start from copies of its matcher."""
 
     def __init__(self, vocabulary: Vocabulary, source: str) -> None:
-        self.vocabulary = vocabulary
+        self.vocabulary, self.source = vocabulary, source
         self.matcher = engine.new_matcher(vocabulary, source)
         self.words = (vocabulary.derived(engine.tokenizer_for).vocab_size + 31) // 32
         # Masks of the reasoning states before any answer, which cost a look at each marker's tokens.
