@@ -1,5 +1,6 @@
 """llguidance, set up to read tokens as the same bytes as every other part."""
 
+import functools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +13,17 @@ from hf_ext.tokens import Vocabulary
 
 Spec = dict[str, Any]  # one llguidance grammar: {"json_schema": ...} or {"lark_grammar": ...}
 
-# Verbose errors would quote the generated text.
-_LIMITS = LLParserLimits(verbose_errors=False)
+# Several times llguidance's defaults, which large real schemas pass, and still at most a second or so a step.
+_LIMITS = LLParserLimits(
+    max_items_in_row=50_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=4_000_000,
+    step_max_items=1_000_000,
+    max_grammar_size=2_000_000,
+    verbose_errors=False,  # they would quote the generated text
+)
+MAX_SOURCE = 16_000_000
+_REHEARSED_BYTES = 32
 
 
 def serialise(specs: Sequence[Spec]) -> str:
@@ -21,11 +31,46 @@ def serialise(specs: Sequence[Spec]) -> str:
     return json.dumps({"grammars": specs})
 
 
+@functools.cache
+def _bytes() -> LLTokenizer:
+    return LLTokenizer("byte")
+
+
+@functools.lru_cache(maxsize=256)
+def matches_nothing(lark: str) -> bool:
+    """Whether a grammar of one terminal is empty. Raises `GrammarError` if it is too complex to tell."""
+    matcher = LLMatcher(_bytes(), serialise([{"lark_grammar": lark}]), log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()
+    if matcher.is_error() and not matcher.get_error().startswith("NoExtension"):
+        raise GrammarError(matcher.get_error().strip()[:200])
+    return matcher.is_error()
+
+
 def check(source: str) -> None:
     """Raise `GrammarError` unless the serialised grammar compiles."""
+    if len(source) > MAX_SOURCE:
+        raise GrammarError(f"The grammar is too large: the limit is {MAX_SOURCE:,} characters.")
     failed, messages = LLMatcher.validate_grammar_with_warnings(source, limits=_LIMITS)
     if failed:
-        raise GrammarError(f"The grammar does not compile: {messages[0].strip()}")
+        raise GrammarError(f"The grammar does not compile: {messages[0].strip()[:600]}")
+
+
+def rehearse(source: str) -> None:
+    """Write the start of one text, byte by byte, to meet now what would otherwise stop generation."""
+    matcher = LLMatcher(_bytes(), source, log_level=0, limits=_LIMITS)
+    if matcher.is_error():
+        return  # it compiled without a tokenizer, so it names special tokens, which only a real one has
+    forced = True
+    for step in range(_REHEARSED_BYTES):
+        allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:255]) if bias]
+        if matcher.is_error() and not matcher.get_error().startswith("NoExtension"):
+            raise GrammarError(f"The grammar is too complex to enforce: {matcher.get_error().strip()[:200]}")
+        if matcher.is_error() and forced:
+            raise GrammarError("The grammar is unsatisfiable: no text matches it.")
+        if not allowed:
+            return
+        forced = forced and len(allowed) == 1 and not matcher.is_accepting()
+        matcher.consume_token(allowed[step % len(allowed)])
 
 
 class _Tokens:

@@ -9,7 +9,9 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from hf_ext.grammar import engine
 from hf_ext.grammar.errors import GrammarError
+from hf_ext.grammar.outline import check_outline
 from hf_ext.grammar.schema import CompiledSchema, compile_schema
+from hf_ext.grammar.schema.lark import literal
 
 
 class Grammar:
@@ -24,15 +26,19 @@ class Grammar:
         self._source = engine.serialise([spec])
         self._schema = schema
         if schema is None:
+            check_outline(spec["lark_grammar"])
             engine.check(self._source)
+            engine.rehearse(self._source)
 
     @classmethod
-    def json(cls, schema_or_type: Any = None, *, whitespace: str = "fixed") -> "Grammar":
+    def json(cls, schema_or_type: Any = None, *, whitespace: str = "fixed", strict: bool = True) -> "Grammar":
         """JSON that fits a schema or a Python type. With neither, any JSON value.
 
-        `whitespace="fixed"` is `json.dumps`'s spacing, and `"flexible"` allows bounded runs.
+        `whitespace="fixed"` is `json.dumps`'s spacing, and `"flexible"` allows bounded runs. A keyword that no
+        grammar can enforce raises `GrammarError`; `strict=False` lists it in `unenforced` instead. Either way,
+        finished output is validated against the whole schema.
         """
-        schema = compile_schema(schema_or_type, whitespace=whitespace)
+        schema = compile_schema(schema_or_type, whitespace=whitespace, strict=strict)
         return cls("json", schema.spec, schema)
 
     @classmethod
@@ -45,7 +51,7 @@ class Grammar:
         """Exactly one of `options`."""
         if isinstance(options, str):
             raise TypeError("Grammar.choice takes a list of strings, not one string.")
-        literals = [json.dumps(_text("Each option", option), ensure_ascii=False) for option in options]
+        literals = [literal(_text("Each option", option)) for option in options]
         if not literals:
             raise GrammarError("Grammar.choice needs at least one option.")
         return cls("choice", {"lark_grammar": f"start: OPTION\nOPTION: {' | '.join(literals)}"})
@@ -65,6 +71,11 @@ class Grammar:
             raise GrammarError(f"The GBNF grammar is invalid: {error}") from error
         return cls("gbnf", {"lark_grammar": lark})
 
+    @property
+    def unenforced(self) -> list[str]:
+        """JSON pointers to the keywords that output may break, such as `#/properties/tags/uniqueItems`."""
+        return list(self._schema.unenforced) if self._schema else []
+
     def __repr__(self) -> str:
         return f"<Grammar.{self._kind}>"
 
@@ -72,6 +83,8 @@ class Grammar:
 def _text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, got {type(value).__name__}.")
+    if len(value) > engine.MAX_SOURCE:
+        raise GrammarError(f"{name} is too long: the limit is {engine.MAX_SOURCE:,} characters.")
     return value
 
 

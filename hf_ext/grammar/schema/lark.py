@@ -1,0 +1,107 @@
+"""A Lark grammar under construction. It drops the rules that derive nothing, where a model would be stuck."""
+
+import json
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from hf_ext.grammar.outline import MAX_CHAIN, depth_first, limit_chain
+
+
+class Repeated(NamedTuple):
+    symbols: tuple[str, ...]
+    least: int
+    most: float
+
+    def __str__(self) -> str:
+        body = f"({' '.join(self.symbols)})"
+        if self.most < math.inf:
+            return f"{body}{{{self.least},{self.most}}}"
+        return f"{body}{{{self.least},}}" if self.least else f"{body}*"
+
+
+Option = list[str | Repeated]
+
+
+def literal(text: str) -> str:
+    return json.dumps(text)
+
+
+def repeated(symbols: tuple[str, ...], least: int, most: float) -> Option:
+    # Past a billion, a bound is never reached and overflows llguidance's counters.
+    return [Repeated(symbols, max(least, 0), most if most < 10**9 else math.inf)] if most > 0 else []
+
+
+def _needs(option: Option) -> list[str]:
+    needs = [symbol for symbol in option if isinstance(symbol, str)]
+    return needs + [name for part in option if isinstance(part, Repeated) and part.least for name in part.symbols]
+
+
+class Lark:
+    def __init__(self) -> None:
+        self.rules: dict[str, list[Option]] = {}
+        self._fixed: dict[str, str] = {}  # names of finished definitions, by their text
+        self._lines: list[str] = []
+
+    def rule(self, options: list[Option] | None = None) -> str:
+        name = f"r{len(self.rules)}"
+        self.rules[name] = options or []
+        return name
+
+    def terminal(self, body: str) -> str:
+        return self._define("T", body)
+
+    def finished_rule(self, body: str) -> str:
+        """A rule that is known to derive something. In `body`, `\\0` stands for its own name."""
+        return self._define("f", body)
+
+    def _define(self, prefix: str, body: str) -> str:
+        if body not in self._fixed:
+            name = self._fixed[body] = f"{prefix}{len(self._fixed)}"
+            self._lines.append(f"{name}{'::_' if chr(0) in body else ''}: {body.replace(chr(0), name)}")
+        return self._fixed[body]
+
+    def barren(self) -> set[str]:
+        """The rules that derive no text."""
+        waiting: dict[str, list[tuple[str, set[str]]]] = defaultdict(list)
+        ready = []
+        for name, options in self.rules.items():
+            for option in options:
+                missing = {need for need in _needs(option) if need in self.rules}
+                for need in missing:
+                    waiting[need].append((name, missing))
+                if not missing:
+                    ready.append(name)
+        barren = set(self.rules)
+        while ready:
+            barren.discard(done := ready.pop())
+            for name, missing in waiting.pop(done, ()):
+                missing.discard(done)
+                if not missing:
+                    ready.append(name)
+        return barren
+
+    def text(self, start: str, barren: set[str]) -> str:
+        def spelled(option: Option) -> str:
+            kept = (part for part in option if isinstance(part, str) or barren.isdisjoint(part.symbols))
+            return " ".join(map(str, kept))
+
+        lines = [
+            f"{name}: {' | '.join(spelled(option) for option in options if barren.isdisjoint(_needs(option)))}"
+            for name, options in self.rules.items()
+            if name not in barren
+        ]
+        if len(lines) > MAX_CHAIN // 2:
+            start = f"{self._innermost_first(start, barren)} | {start}"
+        return "\n".join([f"start: {start}", *lines, *self._lines])
+
+    def _innermost_first(self, start: str, barren: set[str]) -> str:
+        """An option that never matches. llguidance meets the rules in its order, and so recurses less deeply."""
+        graph = {
+            name: [used for option in options for part in option for used in getattr(part, "symbols", [part])]
+            for name, options in self.rules.items()
+            if name not in barren
+        }
+        graph["start"] = [*depth_first(graph, start)[0][::20], start]
+        limit_chain(graph)
+        return " ".join([r"/[^\s\S]/", *graph["start"]])

@@ -1,0 +1,184 @@
+"""Lark terminals for the JSON strings of a shape.
+
+Constrained strings have one spelling, that of `json.dumps(ensure_ascii=False)`. Otherwise an escape such as
+\\u0061 would slip past a pattern or repeat a declared key.
+"""
+
+import functools
+import json
+import math
+
+from hf_ext.grammar.engine import matches_nothing
+from hf_ext.grammar.errors import GrammarError
+from hf_ext.grammar.schema import formats
+from hf_ext.grammar.schema.lark import literal
+from hf_ext.grammar.schema.patterns import END, START, Chars, Group, Part, Pattern, Repeat, invert, read_pattern
+from hf_ext.grammar.schema.shapes import Gap, String
+
+_CHAR = r'([^"\\\x00-\x1F]|\\(["\\bfnrt]|u00(0[0-7bef]|1[0-9a-f])))'
+_HEX = "[0-9a-fA-F]"
+_ANY_SPELLING = (
+    r'([^"\\\x00-\x1F]|\\(["\\\/bfnrt]|'
+    rf"u([0-9a-cefA-CEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})))"
+)
+_QUOTE = literal('"')
+_ESCAPED = {code: json.dumps(chr(code))[1:-1].replace("\\", r"\\") for code in (*range(32), 34, 92)}
+_NOT_RAW = ((0, 31), (34, 34), (92, 92), (0xD800, 0xDFFF))
+
+_EVERYTHING, _EMPTY, _NEVER = f"/{_CHAR}*/", '""', r"/[^\s\S]/"
+_MAX_TEXT = 2_000_000
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def _bounds(least: int, most: float | None) -> str:
+    return f"{{{least},{'' if most is None or most >= 10**9 else most}}}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _chars(part: Chars) -> str:
+    def char(code: int) -> str:
+        return chr(code) if code < 128 and chr(code).isalnum() else rf"\x{{{code:x}}}"
+
+    raw = invert([*invert(part.ranges), *_NOT_RAW])
+    spans = "".join(char(low) if low == high else f"{char(low)}-{char(high)}" for low, high in raw)
+    escapes = [text for code, text in _ESCAPED.items() if any(low <= code <= high for low, high in part.ranges)]
+    plain = f"[{spans}]" if spans else _NEVER[1:-1]
+    return f"({'|'.join([plain, *escapes])})" if escapes else plain
+
+
+def _plain(part: Part) -> str | None:
+    """A regex over the escaped text, or None if `part` holds an anchor or a lookaround."""
+    match part:
+        case Chars():
+            return _chars(part)
+        case Repeat(inner, least, most):
+            body = _plain(inner)
+            return body and (f"({body})" if isinstance(inner, Repeat) else body) + _bounds(least, most)
+        case Group(options, opener) if opener[-1] not in "=!":
+            sequences = [[_plain(inner) for inner in option] for option in options]
+            if all(all(sequence) for sequence in sequences):
+                return f"({'|'.join(''.join(map(str, sequence)) for sequence in sequences)})"
+    return None
+
+
+# What the rest of a string must be: if nothing came before it, and if something did.
+_Rest = tuple[str, str]
+
+
+def _either(*options: str) -> str:
+    options = tuple(dict.fromkeys(option for option in options if option != _NEVER))
+    return f"({' | '.join(options)})" if len(options) > 1 else options[0] if options else _NEVER
+
+
+def _after_regex(regex: str, rest: _Rest) -> _Rest:
+    first, later = rest
+    consumed = _NEVER if later == _NEVER else f"(/{regex}/ {later})"
+    if first == later:
+        return consumed, consumed
+    skipped = _NEVER if first == _NEVER else f"((/{regex}/ & {_EMPTY}) {first})"
+    return _either(skipped, f"((/{regex}/ & ~{_EMPTY}) {later})"), consumed
+
+
+def _sequence(parts: tuple[Part, ...], rest: _Rest) -> _Rest:
+    run = ""
+    for part in reversed(parts):
+        if (plain := _plain(part)) is not None:
+            run = plain + run
+            continue
+        rest = _assertive(part, _after_regex(run, rest) if run else rest)
+        run = ""
+        if len(rest[0]) > _MAX_TEXT:
+            raise _Unsupported("it has too many anchors or lookaheads")
+    return _after_regex(run, rest) if run else rest
+
+
+def _any_of(options: tuple[tuple[Part, ...], ...], rest: _Rest) -> _Rest:
+    firsts, laters = zip(*(_sequence(option, rest) for option in options), strict=True)
+    return _either(*firsts), _either(*laters)
+
+
+def _assertive(part: Part, rest: _Rest) -> _Rest:
+    """`part` and then `rest`. A lookahead is an intersection with everything that follows it."""
+    if part == START:
+        return rest[0], _NEVER
+    if part == END:
+        first, later = (_EMPTY if side in (_EVERYTHING, _EMPTY) else f"({side} & {_EMPTY})" for side in rest)
+        return first, later
+    match part:
+        case Group(options, "(?=" | "(?!" as opener):
+            ahead = _any_of(options, (_EVERYTHING, _EVERYTHING))
+            sign = "~" * (opener == "(?!")
+            first, later = (_NEVER if a == _NEVER else f"({a} & {sign}{b})" for a, b in zip(rest, ahead, strict=True))
+            return first, later
+        case Group(options, opener) if opener[-1] not in "=!":
+            return _any_of(options, rest)
+        case Repeat(Group(((Group(banned, "(?!"), Chars() as char),)), least, most) if rest == (_EMPTY, _EMPTY):
+            first, later = _any_of(banned, (_EVERYTHING, _EVERYTHING))  # the idiom ((?!word).)*$
+            if first == later:
+                clean = f"(/{_chars(char)}{_bounds(least, most)}/ & ~({_EVERYTHING} ({later} & ~{_EMPTY})))"
+                return clean, clean
+        case Repeat(inner, least, most) if most is not None and most <= 8:
+            return _any_of(tuple((inner,) * count for count in range(least, most + 1)), rest)
+        case Repeat(inner, least, None) if least <= 1 and (middle := _unanchored(inner)):
+            # Only the first pass can use ^, and only the last can use $.
+            return _any_of((*[()] * (least == 0), (inner,), (inner, Repeat(middle, 0, None), inner)), rest)
+    raise _Unsupported("it has a backreference, a lookbehind, a word boundary or a repeated lookahead")
+
+
+def _unanchored(part: Part) -> Part | None:
+    """`part` with anchors that never match, or None if it has other assertions."""
+    match part:
+        case Chars():
+            return part
+        case Repeat(inner, least, most):
+            body = _unanchored(inner)
+            return body and Repeat(body, least, most)
+        case Group(options, opener) if opener[-1] not in "=!":
+            changed = [[_unanchored(inner) for inner in option] for option in options]
+            return Group(tuple(tuple(filter(None, option)) for option in changed)) if all(map(all, changed)) else None
+    return Chars(()) if part in (START, END) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _searched(pattern: Pattern) -> str:
+    """The strings that contain a match."""
+    first, later = _any_of(pattern.tree.options, (_EVERYTHING, _EVERYTHING))
+    if first == later != _NEVER:
+        return f"({_EVERYTHING} {later})"
+    return _either(first, _NEVER if later == _NEVER else f"(/{_CHAR}+/ {later})")
+
+
+def string_body(shape: String, gaps: list[Gap]) -> str | None:
+    """The definition of a terminal, quotes included. None if no string fits."""
+    bounds = _bounds(shape.least, shape.most)
+    if not shape.matches and not shape.excluded:
+        return f'/"{_ANY_SPELLING}{bounds}"/'
+    parts = []
+    for test, fits, where in shape.matches:
+        try:
+            if not isinstance(test, Pattern) and test not in formats.PATTERNS:
+                raise _Unsupported(f"no regular expression describes the format {test!r}")
+            pattern = test if isinstance(test, Pattern) else read_pattern(formats.PATTERNS[test])
+            parts.append("~" * (not fits) + _searched(pattern))
+        except _Unsupported as error:
+            gaps.append(Gap(where, str(error)))
+    if shape.least or shape.most < math.inf or all(part.startswith("~") for part in parts):
+        parts.insert(0, f"/{_CHAR}{bounds}/")
+    if shape.excluded:
+        spellings = (literal(json.dumps(text, ensure_ascii=False)[1:-1]) for text in sorted(shape.excluded))
+        parts.append(f"~({' | '.join(spellings)})")
+    body = f"{_QUOTE} ({' & '.join(parts)}) {_QUOTE}"
+    if not shape.matches and shape.most > 0:
+        return body
+    # One standard format alone is known to be fine, and checking takes as long as compiling.
+    if len(parts) == 1 and shape.matches and not isinstance(shape.matches[0].test, Pattern):
+        return body
+    try:
+        return None if matches_nothing(f"start: T\nT: {body}") else body
+    except GrammarError as error:
+        reason = f"it is too complex for the engine ({str(error)[:120]})"
+        gaps += [Gap(match.where, reason) for match in shape.matches]
+        return string_body(String(least=shape.least, most=shape.most, excluded=shape.excluded), gaps)

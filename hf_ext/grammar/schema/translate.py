@@ -1,0 +1,93 @@
+"""Turn rules into a Lark grammar, and say which keywords it leaves unenforced."""
+
+import json
+from typing import Any, NamedTuple
+
+from hf_ext.grammar.errors import GrammarError
+from hf_ext.grammar.schema.arrays import array_options
+from hf_ext.grammar.schema.budget import TooManyCases
+from hf_ext.grammar.schema.lark import Option, literal
+from hf_ext.grammar.schema.numbers import number_symbols
+from hf_ext.grammar.schema.objects import object_options
+from hf_ext.grammar.schema.rules import Schema
+from hf_ext.grammar.schema.shapes import Array, Gap, Node, Number, Object, String, Values, node_of
+from hf_ext.grammar.schema.writer import MAX_STATES, Writer
+
+
+class Translation(NamedTuple):
+    lark: str
+    gaps: list[Gap]
+    caveats: list[str]
+
+
+def translate(root: Schema, whitespace: str) -> Translation:
+    writer = Writer(whitespace)
+    start = writer.value(node_of(root))
+    while writer.pending:
+        node = writer.pending.pop()
+        try:
+            writer.lark.rules[writer.names[node]] = _options(node, writer)
+        except TooManyCases:
+            raise GrammarError(
+                f"The schema at {_pointer(node)} has too many properties or prefixItems: their grammar passes "
+                f"the limit of {MAX_STATES:,} states. Split it."
+            ) from None
+    barren = writer.lark.barren()
+    if start in barren:
+        raise GrammarError(f"The schema is unsatisfiable: no finite JSON value fits {_culprit(start, barren, writer)}.")
+    return Translation(writer.lark.text(start, barren), writer.gaps, writer.caveats)
+
+
+def _options(node: Node, writer: Writer) -> list[Option]:
+    options: list[Option] = []
+    scalars: list[str] = []  # joined into one terminal, which costs the parser less than many
+    for shapes in writer.logic.union(node).values():
+        for shape in shapes:
+            writer.gaps += shape.gaps
+            match shape:
+                case Values():
+                    writer.budget.spend(len(shape.texts))
+                    for value in shape.values:
+                        if isinstance(value, list | dict):
+                            options.append([*_tokens(value, writer)])
+                        else:
+                            scalars += _tokens(value, writer)
+                            # A schema's 2.0 is also the integer 2.
+                            scalars += [f'"{int(value)}"'] if isinstance(value, float) and value.is_integer() else []
+                case Number():
+                    writer.budget.spend(20)
+                    options += [[symbol] for symbol in number_symbols(shape, writer.lark, writer.gaps)]
+                case String():
+                    options += [[writer.lark.terminal(body)]] if (body := writer.string(shape)) else []
+                case Array():
+                    options += array_options(shape, writer)
+                case Object():
+                    options += object_options(shape, writer)
+    return [*options, [writer.lark.terminal(" | ".join(scalars))]] if scalars else options
+
+
+def _tokens(value: Any, writer: Writer) -> list[str]:
+    marks = writer.marks
+    if isinstance(value, dict):
+        brackets, parts = "{}", [[*_tokens(key, writer), marks[":"], *_tokens(value[key], writer)] for key in value]
+    elif isinstance(value, list):
+        brackets, parts = "[]", [_tokens(item, writer) for item in value]
+    else:
+        return [literal(json.dumps(value, ensure_ascii=False))]
+    return [marks[brackets[0]], *[token for part in parts for token in (marks[","], *part)][1:], marks[brackets[1]]]
+
+
+def _pointer(node: Node) -> str:
+    return " and ".join(getattr(schema, "pointer", "false") for schema, _ in node)
+
+
+def _culprit(start: str, barren: set[str], writer: Writer) -> str:
+    """Follow what is required but impossible down to the innermost subschema."""
+    nodes = {name: node for node, name in writer.names.items()}
+    seen, name, culprit = set(), start, nodes[start]
+    while name and name not in seen:
+        seen.add(name)
+        culprit = nodes.get(name, culprit)
+        needs = [part for option in writer.lark.rules[name] for part in option if part in barren]
+        name = str(needs[0]) if needs else ""
+    return _pointer(culprit)

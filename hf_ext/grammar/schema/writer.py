@@ -1,0 +1,70 @@
+"""What the writers of arrays and objects need from the grammar that they add to."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+from hf_ext.grammar.schema.budget import Budget, TooManyCases
+from hf_ext.grammar.schema.lark import Lark, Option, literal
+from hf_ext.grammar.schema.logic import Logic
+from hf_ext.grammar.schema.shapes import Gap, Node, String
+from hf_ext.grammar.schema.strings import string_body
+
+State = TypeVar("State", bound=Hashable)
+
+MAX_STATES = 20_000
+
+# Whitespace is part of the punctuation, so that two runs cannot follow each other without end.
+_SPACE = r"([ \t\r\n]{0,16}|\r?\n[ \t]{16,48})"
+PUNCTUATION = {
+    "fixed": {mark: literal(f"{mark} " if mark in ",:" else mark) for mark in "{}[],:"},
+    "flexible": {mark: rf"/{_SPACE * (mark not in '{[')}\{mark}{_SPACE * (mark not in ']}')}/" for mark in "{}[],:"},
+}
+
+
+class Writer:
+    def __init__(self, whitespace: str) -> None:
+        self.budget = Budget()
+        self.logic = Logic(self.budget)
+        self.lark = Lark()
+        self.marks = {mark: self.lark.terminal(body) for mark, body in PUNCTUATION[whitespace].items()}
+        self.gaps: list[Gap] = []
+        self.caveats: list[str] = []  # enforced, unless the model writes one key twice
+        self.names: dict[Node, str] = {}
+        self.pending: list[Node] = []
+        self._strings: dict[String, str | None] = {}
+
+    def value(self, node: Node) -> str:
+        """The rule for the values of `node`. It is written later, so `node` may contain itself."""
+        if node not in self.names:
+            self.names[node] = self.lark.rule()
+            self.pending.append(node)
+        return self.names[node]
+
+    def string(self, shape: String) -> str | None:
+        """The definition of a terminal for `shape`, or None if no string fits."""
+        if shape not in self._strings:
+            body = self._strings[shape] = string_body(shape, self.gaps)
+            self.budget.spend(200 * len(shape.matches) + len(body or "") // 20)
+        return self._strings[shape]
+
+    def automaton(
+        self, starts: Iterable[State], moves: Callable[[State, Callable[[State], str]], list[Option]]
+    ) -> list[str]:
+        """A rule for each state that `starts` lead to. `moves` gets a state, and a function that names others."""
+        names: dict[State, str] = {}
+        pending: list[State] = []
+
+        def name(state: State) -> str:
+            if state not in names:
+                if len(names) >= MAX_STATES:
+                    raise TooManyCases
+                names[state] = self.lark.rule()
+                pending.append(state)
+            return names[state]
+
+        entries = [name(state) for state in starts]
+        while pending:
+            state = pending.pop()
+            options = self.lark.rules[names[state]] = moves(state, name)
+            self.budget.spend(2 + 2 * len(options))
+        return entries
