@@ -3,6 +3,8 @@
 Only the names in `__all__` are public. Every submodule is private and may change.
 """
 
+from typing import TYPE_CHECKING
+
 from hf_ext.decoding import fast_decode
 from hf_ext.generation import Completion, astream, generate, stream
 from hf_ext.grammar.errors import GrammarError
@@ -16,10 +18,14 @@ from hf_ext.stopping.criteria import StopStringCriteria
 from hf_ext.tokens import find_eos_token_ids
 from hf_ext.watermark import Detection, GumbelLogitsProcessor, GumbelWatermark, Span
 
+if TYPE_CHECKING:
+    from hf_ext.trainer import GenerationEvalCallback
+
 __all__ = [
     "Completion",
     "Delta",
     "Detection",
+    "GenerationEvalCallback",
     "Grammar",
     "GrammarError",
     "GrammarLogitsProcessor",
@@ -37,3 +43,16 @@ __all__ = [
     "generate",
     "stream",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # Its base class loads PEFT and parts of the Trainer, which only training should wait for.
+    if name == "GenerationEvalCallback":
+        from hf_ext.trainer import GenerationEvalCallback
+
+        return GenerationEvalCallback
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

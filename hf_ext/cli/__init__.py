@@ -6,10 +6,11 @@ from typing import Any
 
 import typer
 
+from hf_ext.cli.batch.runner import out_of_memory
 from hf_ext.cli.detect import detect
 from hf_ext.cli.generate import generate
 from hf_ext.cli.keygen import keygen
-from hf_ext.display import terminal_safe
+from hf_ext.cli.options import one_line
 
 # Pretty exceptions print local variables, and one of them may be a key.
 app = typer.Typer(
@@ -23,12 +24,13 @@ for command in (keygen, generate, detect):
     app.command()(command)
 
 
-def _one_line(kind: str, message: object) -> str:
-    return f"{kind}: {terminal_safe(' '.join(str(message).split()))}\n"
-
-
 def _format_warning(message: Any, *_: Any, **__: Any) -> str:
-    return _one_line("warning", message)
+    return one_line("warning", message) + "\n"
+
+
+def _fail(message: object, status: int) -> None:
+    print(one_line("error", message), file=sys.stderr)
+    sys.exit(status)
 
 
 def main() -> None:
@@ -37,8 +39,10 @@ def main() -> None:
     try:
         sys.exit(app(prog_name="hf-ext", standalone_mode=len(sys.argv) == 1))
     except typer.TyperException as error:
-        sys.stderr.write(_one_line("error", f"{error.format_message()} See --help."))
-        sys.exit(2)
+        _fail(f"{error.format_message()} See --help.", 2)
     except (ValueError, TypeError, OSError) as error:
-        sys.stderr.write(_one_line("error", error))
-        sys.exit(1)
+        _fail(error, 1)
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
+        _fail("Out of memory. Free the device, or use a shorter prompt or a smaller model.", 1)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import transformers
 import typer
 
+from hf_ext.display import terminal_safe
 from hf_ext.watermark import GumbelWatermark
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,6 +16,10 @@ KeyFile = Annotated[str | None, typer.Option(metavar="PATH", help="The watermark
 Algorithm = Annotated[str | None, typer.Option(help="gumbel (the default) or dual_key_gumbel.")]
 Alpha = Annotated[float | None, typer.Option(help="The second key's share under dual_key_gumbel (default 0.1).")]
 ContextWidth = Annotated[int | None, typer.Option(help="How many tokens seed each pick (default 4).")]
+
+
+def one_line(kind: str, message: object) -> str:
+    return f"{kind}: {terminal_safe(' '.join(str(message).split()))}"
 
 
 def load_watermark(
@@ -49,3 +54,10 @@ def load_model(name: str, device_map: Any = "auto") -> Any:
     seq2seq = _load(transformers.AutoConfig, "model", name).is_encoder_decoder
     loader = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
     return _load(loader, "model", name, device_map=device_map, use_safetensors=True)
+
+
+def load_for_generation(name: str, raw: bool, device_map: Any = "auto") -> tuple[Any, Any]:
+    tokenizer = load_tokenizer(name)
+    if not raw and not tokenizer.chat_template:
+        raise ValueError(f"{name} has no chat template. Pass --raw to continue the prompt as text.")
+    return load_model(name, device_map), tokenizer

@@ -1,0 +1,37 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import hf_ext
+
+ROOT = Path(hf_ext.__file__).parent
+LAYERS = [
+    {"__init__", "__main__"},
+    {"cli", "trainer"},
+    {"generation"},
+    {"decoding"},
+    {"watermark", "grammar", "stopping"},
+    {"reasoning"},
+    {"history"},
+    {"call"},
+    {"tokens", "kernels", "display"},
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+
+def test_imports_point_downwards():
+    for path in ROOT.rglob("*.py"):
+        part = path.relative_to(ROOT).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{path} has a relative import"
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for package, target, *_ in ((prefix + alias.name + ".").split(".") for alias in node.names):
+                    assert package != "hf_ext" or target == part or DEPTH[target] > DEPTH[part], (path, target)
+
+
+def test_importing_loads_no_compiler():
+    # torch may load Triton by itself, so that is looked for among our own modules.
+    script = "import sys, hf_ext; print([m for m in sys.modules if m == 'numba' or m.startswith('hf_ext.kernels.tri')])"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"
