@@ -1,0 +1,52 @@
+"""Print the speed table: `python benchmarks/speed [--device cuda] [PART ...]`. docs/performance.md has the method."""
+
+import argparse
+import platform
+from importlib.metadata import version
+
+import drafts
+import end_to_end
+import footprint
+import long_output
+import steps
+import torch
+import transformers
+
+PARTS = {
+    "json": end_to_end.json_extraction,
+    "text": end_to_end.free_text,
+    "sampler": steps.sampler,
+    "watermark": steps.watermark,
+    "grammar": steps.grammar,
+    "stops": steps.stops,
+    "long": long_output.plug_ins,
+    "streaming": long_output.streaming,
+    "memory": footprint.peak_memory,
+    "first-call": footprint.first_call,
+    "drafts": drafts.draft_passes,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - PARTS.keys():
+        parser.error(f"unknown parts: {sorted(unknown)}")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    device = torch.device(arguments.device)
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
+    packages = ", ".join(
+        f"{name} {version(name)}" for name in ("torch", "transformers", "llguidance", "xgrammar", "numba")
+    )
+    print(f"{hardware}, {torch.get_num_threads()} threads, Python {platform.python_version()}, {packages}\n")
+    print("| Work | hf_ext | Peer | Ratio |\n|---|---|---|---|")
+    for part in arguments.parts or PARTS:
+        for row in PARTS[part](device):
+            print("| " + " | ".join(row) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
