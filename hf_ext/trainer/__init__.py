@@ -1,0 +1,5 @@
+"""Generation during a `Trainer`'s evaluations. It is loaded on first use, as transformers' callbacks load PEFT."""
+
+from hf_ext.trainer.callback import GenerationEvalCallback
+
+__all__ = ["GenerationEvalCallback"]

@@ -1,0 +1,55 @@
+"""The numbers that an evaluation reports."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from statistics import fmean
+from typing import Any
+
+from hf_ext.generation import Completion
+from hf_ext.generation.request import Request
+from hf_ext.watermark import Detection
+
+# What each metric needs, for those that do not always apply.
+NEEDS = {
+    "valid_rate": "grammar= or tools=",
+    "reasoning_tokens": "a reasoning format, from the chat template or reasoning=",
+    "watermark_rate": "watermark=",
+}
+
+
+def counted_rows(request: Request) -> dict[str, list[int]]:
+    """The completions that each metric averages over.
+
+    It follows from the request and not from the output, so a metric cannot vanish halfway through training.
+    """
+    readings = [request._reading(row // request.settings.copies) for row in range(request.rows)]
+    applies = {
+        "valid_rate": [reading.grammar is not None or reading.calls is not None for reading in readings],
+        "truncated_rate": [True] * request.rows,
+        "reasoning_tokens": [reading.machine is not None for reading in readings],
+        "watermark_rate": [request.settings.watermark is not None] * request.rows,
+    }
+    return {name: [row for row, flag in enumerate(flags) if flag] for name, flags in applies.items() if any(flags)}
+
+
+def built_in(request: Request, completions: Sequence[Completion], detections: Sequence[Detection]) -> dict[str, float]:
+    values: dict[str, Sequence[int]] = {
+        "valid_rate": [completion.valid is not False for completion in completions],  # sound tool calls have None
+        "truncated_rate": [completion.finish_reason == "length" for completion in completions],
+        "reasoning_tokens": [completion.answer_start for completion in completions],
+        "watermark_rate": [detection.is_watermarked for detection in detections],
+    }
+    return {name: fmean(values[name][row] for row in rows) for name, rows in counted_rows(request).items()}
+
+
+def read_metrics(result: Any) -> dict[str, float]:
+    """Turn a user's metrics into plain floats, which `trainer_state.json` and every integration can hold."""
+    if not isinstance(result, Mapping) or not all(isinstance(name, str) for name in result):
+        raise TypeError(f'compute_metrics must return a dict like {{"accuracy": 0.5}}, got {type(result).__name__}.')
+    metrics = {}
+    for name, value in result.items():
+        number = value.item() if getattr(value, "ndim", None) == 0 else value
+        if not isinstance(number, Real):
+            raise TypeError(f"compute_metrics must give one number for {name!r}, got {type(value).__name__}.")
+        metrics[name] = float(number)
+    return metrics

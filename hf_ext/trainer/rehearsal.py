@@ -1,0 +1,30 @@
+"""Find bad options without running the model, whose weights may not be in place before training starts."""
+
+import contextlib
+from typing import Any
+
+from hf_ext.generation.request import Request
+
+
+class _ReachedModel(Exception):
+    pass
+
+
+def rehearse(model: Any, request: Request) -> None:
+    """Take each batch up to its first forward pass. By then transformers has checked its own options too."""
+    if request.settings.watermark is not None and (request.settings["num_beams"] or 1) > 1:
+        raise ValueError("Beam search cannot be watermarked. Pass num_beams=1.")
+    if request.device.type == "meta":  # generate() reads its inputs' values, and there they have none
+        return
+    if hasattr(model, "unshard") and "generate" in vars(model):  # FSDP2's hooks on it do not survive an exception
+        return
+
+    def halt(*_: Any) -> None:
+        raise _ReachedModel
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(halt, prepend=True))
+        for batch in request.batches:
+            with contextlib.suppress(_ReachedModel):
+                request.run(batch)
