@@ -89,8 +89,10 @@ class _Generator(GenerateJsonSchema):
         return {"type": "string", "pattern": rf"^-?P(?=.){day}(T(?=.){time})?$"}
 
     def uuid_schema(self, schema: Any) -> Json:
-        version = {"pattern": f"^.{{14}}{schema['version']}.{{4}}[89abAB]"} if schema.get("version") else {}
-        return {"type": "string", "format": "uuid", **version}
+        found = super().uuid_schema(schema)
+        if version := schema.get("version"):  # pydantic then names a format of its own, such as "uuid4"
+            found["allOf"] = [{"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89abAB]"}]
+        return found
 
     def url_schema(self, schema: Any) -> Json:
         schemes = "|".join(scheme.replace("+", r"\+") for scheme in schema.get("allowed_schemes") or ())
