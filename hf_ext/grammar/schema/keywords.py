@@ -40,7 +40,7 @@ def passing(rule: Rule, keyword: str) -> Union | None:
     if keyword in ("enum", "const"):
         return {kind: (Values.of(values),) for kind, values in _by_kind(rule, keyword).items()}
     shape = _passing_shape(rule, keyword, value, rule.where(keyword))
-    return shape and {**ANYTHING, _KIND_OF_SHAPE[type(shape)]: (shape,)}
+    return {**ANYTHING, _KIND_OF_SHAPE[type(shape)]: (shape,)} if shape else None
 
 
 def failing(rule: Rule, keyword: str) -> Union:

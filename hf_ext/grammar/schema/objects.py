@@ -78,7 +78,7 @@ class _Object:
         starts = [(order, loose) for order in orders] + [(joined(first, orders[0]), []) for first in required[1:]]
         starts.append((joined(required[0], orders[0]), loose))
         places: dict[tuple[str, int], int] = {}  # orders that end alike share their rules
-        states = {}
+        states: dict[_State, None] = {}
         for order, later in starts:
             place = 0
             for key in reversed(order):

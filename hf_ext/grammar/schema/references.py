@@ -36,9 +36,9 @@ class References:
         anchors = [schema.get("$anchor"), schema.get("$dynamicAnchor")]
         name = schema.get("$id", schema.get("id") if self._draft == 4 else None)
         if isinstance(name, str) and (self._draft > 7 or "$ref" not in schema or pointer == "#"):
-            base, anchor = _join(base, name)
+            base, fragment = _join(base, name)
             self._targets.setdefault(base, (schema, pointer))
-            anchors.append(anchor)
+            anchors.append(fragment)
         for anchor in anchors:
             if anchor and isinstance(anchor, str):
                 self._targets.setdefault(f"{base}#{anchor}", (schema, pointer))
