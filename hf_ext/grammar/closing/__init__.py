@@ -1,7 +1,13 @@
-"""Steer a row so that its output ends valid within the length limit."""
+"""Steer a row so that its output ends valid within the length limit.
+
+`source` and `outline` read a grammar, and `phrases` draws short texts from it. `search` tries those on a matcher, and
+with the reasoning's `preface` that makes a `plan`. `steering` keeps one for each row, and near the limit `narrowing`
+forbids the tokens after which none would fit.
+"""
 
 from collections.abc import Callable
 
+from hf_ext.grammar.closing.steering import SteeredRow
 from hf_ext.grammar.row import GrammarRow, Row
 
 
@@ -10,4 +16,4 @@ def steered(row: GrammarRow, limit: int, on_steer: Callable[[tuple[int, ...]], N
 
     `on_steer` gets the tokens generated so far when steering first narrows what may follow them.
     """
-    raise NotImplementedError("close_at_limit is not available yet.")
+    return SteeredRow(row, limit, on_steer)

@@ -1,0 +1,116 @@
+"""Which of the tokens that a grammar allows would leave too little room to end.
+
+A processor never sees a token before it is final, so each has to be judged beforehand. There are too many to try, but
+most only add to free text, and the rest fall into a few kinds.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hf_ext.grammar.closing.plan import SEARCH_WORK, Plan, Planner
+from hf_ext.grammar.closing.preface import outside_answer
+from hf_ext.grammar.closing.spelling import WIDE
+from hf_ext.grammar.row import GrammarRow
+
+_FEW = 96  # so many tokens are each tried
+_MAX_TRIALS = 384
+_MAX_SORTED = 2048
+_PATTERN_MARGIN = 2  # in a pattern, harmless characters can add up to a need for more
+_UNTRIED_MARGIN = 12
+_CHARACTERS = [*(bytes([byte]) for byte in range(WIDE)), "é".encode()]
+_WIDE_BYTES = bytes(range(WIDE, 256))
+
+
+class _Text(NamedTuple):
+    """How ordinary text bears on the ending."""
+
+    idle: bytes  # the bytes that leave it as it is
+    harmless: np.ndarray  # flags the `_CHARACTERS` that at least add nothing to it
+    need: int  # room for the ending after a token made of those
+
+
+def too_costly(
+    planner: Planner, row: GrammarRow, tail: bytes, plan: Plan, allowed: np.ndarray, room: int
+) -> np.ndarray:
+    """Flag the `allowed` tokens after which no ending of at most `room` tokens is known."""
+    spelling = planner.spelling
+    costly = np.zeros_like(allowed)
+    if np.count_nonzero(allowed) <= _FEW:
+        kinds, untried = [[token] for token in np.flatnonzero(allowed).tolist()], np.zeros_like(allowed)
+    else:
+        text = _text(planner, row, tail, plan, allowed, room)
+        planned = planner.vocabulary.join([*plan.preface, *plan.answer[:8]])
+        singly = planner.word_endings(tail).union(planner.vocabulary.prefixes_of(planned))
+        holds = np.bitwise_or.reduce(spelling.holds[~text.harmless], axis=0)
+        suspect = np.unpackbits(holds, count=len(allowed), bitorder="little").view(bool) | spelling.ragged
+        if text.need > room:
+            costly = allowed & ~suspect
+        suspect &= allowed
+        # Punctuation is what opens things, so a crowd of plain words is the last to be tried.
+        untried = suspect & spelling.wordlike & (np.count_nonzero(suspect) > _MAX_SORTED)
+        alone = [token for token in sorted(singly) if allowed[token]]
+        costly[alone] = suspect[alone] = untried[alone] = False
+        kinds = [[token] for token in alone] + _kinds(planner, np.flatnonzero(suspect & ~untried).tolist(), text.idle)
+
+    work = SEARCH_WORK
+    refused_bytes = np.zeros(256, bool)
+    for index, kind in enumerate(kinds):
+        if kind == [plan.first]:
+            continue
+        if index >= _MAX_TRIALS or work <= 0:
+            untried[kind] = True
+            continue
+        after, work = planner.after(row, tail, plan, kind[0], room, work)
+        if after is None or len(after) > room:
+            costly[kind] = True
+            piece = planner.vocabulary[kind[0]]
+            refused_bytes[list(piece)] |= len(piece) == 1
+    if untried.any():
+        costly |= untried & (refused_bytes[spelling.first_bytes] | (room - len(plan) < _UNTRIED_MARGIN))
+    return costly
+
+
+def _text(planner: Planner, row: GrammarRow, tail: bytes, plan: Plan, allowed: np.ndarray, room: int) -> _Text:
+    held = row.machine is not None and bool(row.machine.held or row.machine.between_messages)
+    margin = planner.detour * held  # any token can spoil a marker or a header that is under way
+    if outside_answer(row.machine):
+        return _Text(bytes(range(256)), np.ones(len(_CHARACTERS), bool), len(plan) + margin)
+    idle, harmless = _harmless(planner, row, plan)
+    # The plan may be spelling one key where any other could stand. Then text is judged by the ending after that.
+    strays = [token for token in planner.spelling.finely(b"qzZ7") if allowed[token]]
+    if strays and sum(harmless) <= 1:
+        astray, _ = planner.after(row, tail, plan, strays[0], room + _UNTRIED_MARGIN, SEARCH_WORK)
+        if astray is None:
+            return _Text(
+                b"", np.array([character.isalpha() or character == b" " for character in _CHARACTERS]), room + 1
+            )
+        plan = astray
+        idle, harmless = _harmless(planner, row, plan)
+    idle_bytes = bytes(byte for byte in range(WIDE) if idle[byte]) + _WIDE_BYTES * idle[WIDE]
+    in_pattern = not idle[WIDE] and sum(idle) > 10
+    return _Text(idle_bytes, np.array(harmless), len(plan) + margin + _PATTERN_MARGIN * in_pattern)
+
+
+def _harmless(planner: Planner, row: GrammarRow, plan: Plan) -> tuple[list[bool], list[bool]]:
+    """For each character, whether the plan's beginning can follow it; and whether it can, less its first byte."""
+    finely, validate = planner.spelling.finely, row.matcher.validate_tokens
+    end = [len(planner.vocabulary)] * (len(plan.answer) <= 8)
+    whole = [*plan.answer[:8], *end]
+    shorter = [*finely(planner.vocabulary.join(plan.answer[:1])[1:]), *plan.answer[1:8], *end]
+    idle, harmless = [], []
+    for character in map(finely, _CHARACTERS):
+        taken = validate(character + whole) if character else 0
+        idle.append(taken == len(character + whole))
+        harmless.append(idle[-1] or (taken > 0 and validate(character + shorter) == len(character + shorter)))
+    return idle, harmless
+
+
+def _kinds(planner: Planner, tokens: list[int], idle: bytes) -> list[list[int]]:
+    """Group tokens that differ only in an idle beginning, shortest first."""
+    pieces, missing = planner.vocabulary.pieces, planner.spelling.missing
+    kinds: dict[tuple[int, bytes], list[int]] = {}
+    for token in tokens:
+        rest = pieces[token].lstrip(idle)
+        kinds.setdefault((len(rest), rest) if rest else (-missing.get(token, 0), b""), []).append(token)
+    return [kinds[key] for key in sorted(kinds)]

@@ -1,0 +1,124 @@
+"""A verified way for a row to end, and how to find the next one after a token."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from hf_ext.grammar.closing.phrases import phrases_of
+from hf_ext.grammar.closing.preface import longest_detour, marker_words, write_preface
+from hf_ext.grammar.closing.search import TAIL, Search
+from hf_ext.grammar.closing.spelling import Spelling
+from hf_ext.grammar.row import GrammarRow
+from hf_ext.tokens import Vocabulary
+
+SEARCH_WORK = 200_000  # questions to the matcher
+_DETOURS = 3
+_REUSED_BYTES = 24
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Tokens after which the output may end. They leave out EOS."""
+
+    vocabulary: Vocabulary
+    preface: list[int]
+    answer: list[int]
+
+    def __len__(self) -> int:
+        return len(self.preface) + len(self.answer)
+
+    @property
+    def first(self) -> int | None:
+        return next(iter(self.preface or self.answer), None)
+
+    def advanced(self) -> "Plan":
+        """The plan once its first token is written."""
+        return Plan(self.vocabulary, self.preface[1:], self.answer if self.preface else self.answer[1:])
+
+    @functools.cached_property
+    def endings(self) -> list[list[int]]:
+        """The answer less its first few bytes, shortest first, each with the matcher's EOS. One usually still fits."""
+        vocabulary, endings = self.vocabulary, []
+        for index, token in enumerate(self.answer[:_REUSED_BYTES]):
+            piece, rest = vocabulary[token], [*self.answer[index + 1 :], len(vocabulary)]
+            endings.append([token, *rest])
+            for cut in range(1, len(piece)):
+                if vocabulary.join(head := vocabulary.spell(piece[cut:])) == piece[cut:]:
+                    endings.append(head + rest)
+            if len(endings) >= _REUSED_BYTES:
+                break
+        return endings[::-1]
+
+
+class Planner:
+    """Plans for the rows that descend from one fresh row.
+
+    Attributes:
+        reach: An estimate from above of how many tokens one token can add to the shortest ending.
+    """
+
+    def __init__(self, row: GrammarRow) -> None:
+        self.vocabulary = vocabulary = row.vocabulary
+        self.spelling = vocabulary.derived(Spelling)
+        self._phrases = phrases_of(row.constraint.source)
+        self._words = [*self._phrases.words, *marker_words(row.machine)]
+        self.detour = longest_detour(vocabulary, row.machine)
+        longest = max(
+            (
+                len(vocabulary.spell(sample.text)) * sample.size / len(sample.text)
+                if sample.whole or len(sample.text) > 64
+                else sample.size
+                for sample in self._phrases.longest
+                if sample.size
+            ),
+            default=0,
+        )
+        self.reach = math.ceil(1.5 * longest) + self.detour + 16  # a token such as `[{"` opens several things
+
+    @functools.cached_property
+    def _whole_words(self) -> set[int]:
+        return {token for word in self._words for token in self.spelling.containing(word)}
+
+    def word_endings(self, tail: bytes) -> set[int]:
+        """The tokens that complete a marker or a keyword, which may end free text however plain their bytes are."""
+        tokens = set(self._whole_words)
+        for word in self._words:
+            for size in range(1, min(len(word), len(tail) + 1)):
+                if tail.endswith(word[:size]):
+                    tokens.update(self.vocabulary.starting_with(word[size:]))
+        return tokens
+
+    def after(
+        self, row: GrammarRow, tail: bytes, old: Plan, token: int, most: int, work: int
+    ) -> tuple[Plan | None, int]:
+        """Try a token: return the plan after it, unless that runs far past `most`, and the work left.
+
+        Once the token is written, `find` finds this plan too, or a shorter one.
+        """
+        probe = row.copy()
+        probe.feed(token)
+        return self._search(probe, (tail + self.vocabulary[token])[-TAIL:], old, most, work, None)
+
+    def find(self, row: GrammarRow, tail: bytes, old: Plan | None, most: int) -> Plan | None:
+        """Plan for the row as it stands, trying harder while the plan is longer than `most`."""
+        best = None
+        for seed in (None, *range(_DETOURS)):
+            # Following a plan past `most` serves to say how much is missing, and the tokenizer may yet shorten it.
+            bound = 2 * most + 4096 if best is None else len(best)
+            plan, _ = self._search(row.copy(), tail, old, bound, SEARCH_WORK // (1 if seed is None else 8), seed)
+            if plan is not None and (best is None or len(plan) < len(best)):
+                best = Plan(self.vocabulary, plan.preface, self.spelling.natural(plan.answer))
+            if best is not None and (len(best) <= most or old is not None):
+                break
+        return best
+
+    def _search(
+        self, probe: GrammarRow, tail: bytes, old: Plan | None, most: int, work: int, seed: int | None
+    ) -> tuple[Plan | None, int]:
+        preface = write_preface(probe, tail) if probe.bound else None
+        if preface is None:
+            return None, work
+        tail = (tail + self.vocabulary.join(preface))[-TAIL:]
+        search = Search(probe.matcher, self.vocabulary, self._phrases, tail, work, seed)
+        answer = search.run([] if old is None else old.endings, most - len(preface))
+        return None if answer is None else Plan(self.vocabulary, preface, answer), search.work

@@ -1,0 +1,117 @@
+"""Find a short text that takes a matcher to its end, by trying phrases on it."""
+
+import random
+import time
+from bisect import bisect_left
+from collections.abc import Sequence
+
+import numpy as np
+from llguidance import LLMatcher
+
+from hf_ext.grammar.closing.outline import FILLERS
+from hf_ext.grammar.closing.phrases import Phrases
+from hf_ext.grammar.closing.spelling import Spelling
+from hf_ext.tokens import Vocabulary
+
+TAIL = 64  # bytes of output that are remembered, to recognise a phrase under way
+_SECONDS = 10  # only a backstop: work, which is the same on every run, ends a search long before
+_BYTES = [bytes([byte]) for byte in dict.fromkeys([*FILLERS.encode(), *range(128, 245), *range(128)])]
+
+
+class Search:
+    """One greedy walk, which uses up `matcher`.
+
+    The walk ends early at any of `endings`, the tails of an earlier plan. With a `seed` it makes random detours,
+    which leads out of the loops that the greedy choice can fall into. `work` counts down the questions that it may
+    still ask the matcher.
+    """
+
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        vocabulary: Vocabulary,
+        phrases: Phrases,
+        tail: bytes,
+        work: int,
+        seed: int | None = None,
+    ) -> None:
+        self._matcher, self._vocabulary, self._phrases, self._tail = matcher, vocabulary, phrases, tail
+        self._spelling = vocabulary.derived(Spelling)
+        self._random = None if seed is None else random.Random(seed)
+        self.work = work
+
+    def run(self, endings: Sequence[list[int]], most: int) -> list[int] | None:
+        """Return tokens after which the output may end, or None if this walk finds none within `most`."""
+        tokens: list[int] = []
+        deadline = time.monotonic() + _SECONDS
+        while len(tokens) <= most and self.work > 0 and time.monotonic() < deadline:
+            if self._matcher.is_accepting():
+                return tokens
+            self.work -= len(endings) + 1
+            for ending in endings:
+                if self._matcher.validate_tokens(ending) == len(ending):
+                    return self._spelling.joined(tokens, ending[:-1])
+            move = self._move()
+            if not move or self._matcher.try_consume_tokens(move) < len(move):
+                break
+            tokens = self._spelling.joined(tokens, move)
+            self._tail = (self._tail + self._vocabulary.join(move))[-TAIL:]
+        return None
+
+    def _move(self) -> list[int]:
+        # The forced bytes of a special token begin with 0xFF, and are no text.
+        data = self._matcher.compute_ff_bytes().partition(b"\xff")[0]
+        if not data and self._random is not None and self._random.random() < 0.5:
+            data = next(filter(self._takes, self._random.sample(_BYTES, len(_BYTES))), b"")
+        data = data or self._phrase() or next(filter(self._takes, _BYTES), b"")
+        return self._vocabulary.spell(data) or self._any_token()
+
+    def _any_token(self) -> list[int]:
+        """For a special token, or a character that the tokenizer has only whole."""
+        self.work -= 100
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(self._vocabulary)]
+        return np.flatnonzero(allowed)[:1].tolist()
+
+    def _takes(self, data: bytes) -> bool:
+        return not self._refused(data)
+
+    def _refused(self, data: bytes) -> bytes:
+        """The shortest beginning of `data` that is known not to fit, or nothing if it all does."""
+        self.work -= 1
+        tokens = self._spelling.finely(data)
+        if not tokens:
+            return data
+        taken = self._matcher.validate_tokens(tokens)
+        return b"" if taken == len(tokens) else data[: taken + 1] if len(tokens) == len(data) else data
+
+    def _phrase(self) -> bytes:
+        """The best phrase that fits here, or the rest of one that the output has begun."""
+        if self._takes(b"}{"):  # free text, where brackets close nothing and any phrase is best finished
+            begun = self._best(range(len(self._tail), 0, -1), in_text=True, closing=True)
+            return begun or self._closer(b'"') or self._best(range(len(self._tail), -1, -1), in_text=True)
+        sizes = range(len(self._tail), -1, -1)
+        return self._closer(b"}", b"]", b")") or self._best(sizes, closing=True) or self._best(sizes)
+
+    def _closer(self, *marks: bytes) -> bytes:
+        return next((mark for mark in marks if self._takes(mark) and not self._takes(mark + b"}{a")), b"")
+
+    def _best(self, overlaps: range, in_text: bool = False, closing: bool = False) -> bytes:
+        """The shortest rest of a phrase whose first bytes, as many as one of `overlaps`, are written already."""
+        texts, sizes = self._phrases.closing if closing else self._phrases.all
+        best, best_rank = b"", (True, 1 << 62)
+        for overlap in overlaps:
+            begun = self._tail[len(self._tail) - overlap :]
+            at = bisect_left(texts, begun)
+            while at < len(texts) and texts[at].startswith(begun):
+                rest, size = texts[at][overlap:], sizes[at] - overlap
+                at += 1
+                if not rest or (False, size) >= best_rank:
+                    continue
+                if refused := self._refused(rest):
+                    at = bisect_left(texts, begun + refused + b"\xff", at)
+                    continue
+                # What can be said again and again is a loop: of no use in text, and a last resort elsewhere.
+                loops = self._takes(rest * (2 if in_text else 12))
+                if (loops, size) < best_rank and not (loops and (in_text or closing)):
+                    best, best_rank = rest, (loops, size)
+        return best
