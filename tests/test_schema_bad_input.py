@@ -75,6 +75,11 @@ def test_large_schemas_compile():
     wide = Judge(Grammar.json({"properties": {f"k{i}": {"type": "null"} for i in range(3000)}}))
     assert wide.value({"k7": None, "k2999": None})
     assert not wide.value({"k2999": 1})
+    pairs = {f"k{i}": [f"k{i ^ 1}"] for i in range(60)}
+    paired = Judge(Grammar.json({"properties": dict.fromkeys(pairs, True), "dependencies": pairs}))
+    assert paired.value({"k58": 1, "k59": 1})
+    assert not paired.value({"k59": 1})
+    assert Judge(Grammar.json({"type": "integer", "minimum": -(10**308), "maximum": 10**308})).value(1)
     tagged = [{"type": "object", "properties": {"tag": {"const": i}}, "required": ["tag"]} for i in range(500)]
     judge = Judge(Grammar.json({"oneOf": tagged}))
     assert [tag for tag in (499, 500) if judge.value({"tag": tag})] == [499]
@@ -114,6 +119,12 @@ def test_bad_grammars(kind, text, message):
 )
 def test_good_grammars_are_not_mistaken_for_endless_ones(lark, text):
     assert Judge(Grammar.lark(lark)).text(text)
+
+
+def test_a_grammar_with_more_symbols_than_the_engine_holds_is_refused():
+    rules = [f'r{i}: "{{" a{i} a{i}\na{i}: "x" b{i} b{i} | "y"\nb{i}: "z" | "w" "k"' for i in range(12_000)]
+    with pytest.raises(GrammarError, match="65,000 symbols"):
+        Grammar.lark("\n".join([f"start: {' | '.join(f'r{i}' for i in range(12_000))}", *rules]))
 
 
 def test_choices_are_taken_literally():

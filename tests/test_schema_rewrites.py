@@ -65,6 +65,10 @@ REWRITES = {
     "multipleOf": among("multipleOf", [1, 2, 3, 0.5]),
     "if": lambda rng, sub: {"if": sub(), **{name: sub() for name in rng.sample(["then", "else"], rng.randint(1, 2))}},
     "dependentRequired": lambda rng, sub: {"dependentRequired": {key: keys(rng)[:2] for key in keys(rng)}},
+    "declared dependencies": lambda rng, sub: {
+        "properties": dict.fromkeys(rng.sample(KEYS, 4), True),
+        "dependentRequired": {key: keys(rng)[:2] for key in keys(rng)},
+    },
     "dependentSchemas": lambda rng, sub: {"dependentSchemas": {rng.choice(KEYS): sub()}},
     "patternProperties": lambda rng, sub: {"patternProperties": {p: sub() for p in rng.sample(["^a", "b", "^c$"], 2)}},
     "contains": lambda rng, sub: {"contains": sub(), **among("minContains maxContains title", [0, 1, 2])(rng, sub)},

@@ -23,6 +23,7 @@ _LIMITS = LLParserLimits(
     verbose_errors=False,  # they would quote the generated text
 )
 MAX_SOURCE = 16_000_000
+SURELY_SMALL = 50_000  # characters of a grammar that is far from every limit of size
 _REHEARSED_BYTES = 32
 
 
@@ -53,6 +54,12 @@ def check(source: str) -> None:
     failed, messages = LLMatcher.validate_grammar_with_warnings(source, limits=_LIMITS)
     if failed:
         raise GrammarError(f"The grammar does not compile: {messages[0].strip()[:600]}")
+    # Validation stops short of numbering the symbols, which have 16 bits.
+    if (
+        len(source) > SURELY_SMALL
+        and "panic" in LLMatcher(_bytes(), source, log_level=0, limits=_LIMITS).get_error()[:9]
+    ):
+        raise GrammarError("The grammar is too large: llguidance's limit is about 65,000 symbols. Split it.")
 
 
 def rehearse(source: str) -> None:

@@ -18,7 +18,6 @@ from hf_ext.grammar.schema.writer import PUNCTUATION
 MAX_DEPTH = 128
 MAX_SIZE = 8_000_000  # characters, with 8 for each value besides its text
 CACHE_SIZE = 128
-_SURELY_SMALL = 50_000
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def _from_text(text: str, whitespace: str, strict: bool) -> CompiledSchema:
     spec = {"lark_grammar": lark}
     # Checking costs more than everything above. Patterns have had theirs, so only size, llguidance's own
     # multiples and a surrogate without its pair can still fail.
-    if len(lark) > _SURELY_SMALL or "%json" in lark or "\\ud" in lark:
+    if len(lark) > engine.SURELY_SMALL or "%json" in lark or "\\ud" in lark:
         engine.check(engine.serialise([spec]))
     return CompiledSchema(spec, schema, tuple(sorted({*reasons, *caveats})), root)
 

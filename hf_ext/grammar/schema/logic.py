@@ -142,6 +142,13 @@ class Logic:
                 return union
             case "dependentSchemas":
                 for key, schema in value.items():
+                    plain = isinstance(schema, Rule) and schema.keys() == {"required"}
+                    if plain and rule.get("properties", {}).keys() >= {key, *schema["required"]}:
+                        # The grammar remembers these as it goes. As cases, ten would make a thousand.
+                        implies = tuple((key, needed) for needed in schema["required"])
+                        shape = Object(implies=implies, implies_where=rule.where(keyword))
+                        union = self._meet(union, {**ANYTHING, "object": (shape,)})
+                        continue
                     absent = self._meet(union, {**ANYTHING, "object": (Object(named=((key, NOTHING),)),)})
                     union = self._prune(_merge([absent, self._keep(self._having(union, key), schema)]))
                 return union

@@ -163,7 +163,7 @@ def _multiples(shape: Number, step: Fraction, lark: Lark, gaps: list[Gap]) -> li
 def number_symbols(shape: Number, lark: Lark, gaps: list[Gap]) -> list[str]:
     """Symbols that together spell the numbers of `shape`."""
     step = shape.step
-    if step and math.isfinite(width := (shape.high[0] - shape.low[0]) / step) and width <= 200:
+    if step and (width := (float(shape.high[0]) - float(shape.low[0])) / step) <= 200:
         first = Fraction(repr(shape.low[0])) // step
         steps = [(first + i) * step for i in range(int(width) + 3)]
         values = [int(value) if value.denominator == 1 else float(value) for value in steps]

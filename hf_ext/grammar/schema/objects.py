@@ -35,6 +35,7 @@ class _State(NamedTuple):
     size: int  # members so far, counted only as far as it matters
     loose: frozenset[str]  # required keys still to come after the declared ones
     wanted: frozenset[int]  # the entries of `some` that no member has met yet
+    decided: frozenset[tuple[str, bool]] = frozenset()  # later keys that `implies` has made needed, or banned
 
 
 def object_options(shape: Object, writer: Writer) -> list[Option]:
@@ -44,6 +45,8 @@ def object_options(shape: Object, writer: Writer) -> list[Option]:
         if shape.some or shape.size_where:
             places = [members.where for members in shape.some] + [shape.size_where]
             simpler = dataclasses.replace(shape, some=(), least=0, most=math.inf, size_where="")
+        elif shape.implies:
+            places, simpler = [shape.implies_where], dataclasses.replace(shape, implies=())
         elif shape.every:
             places, simpler = [members.where for members in shape.every], dataclasses.replace(shape, every=())
         else:
@@ -62,6 +65,8 @@ class _Object:
         self.other_keys: dict[Node, str | None] = {}
         self.cells = self._cells()
         self.chain: list[tuple[str, int]] = [("", 0)]  # a key, and the place of the next one
+        self.ahead = [frozenset[str]()]  # at each place, the keys of `implies` from there on
+        self.linked = {key for pair in shape.implies for key in pair}
         closed = not any(self._key(keys) for keys, _ in self.cells)
         self.least = shape.least if shape.least > len(self.required) else 0
         self.most = math.inf if closed and shape.most >= len(keys) else shape.most
@@ -85,36 +90,49 @@ class _Object:
                 if (key, place) not in places:
                     places[key, place] = len(self.chain)
                     self.chain.append((key, place))
+                    self.ahead.append(self.ahead[place] | {key} if key in self.linked else self.ahead[place])
                 place = places[key, place]
             states[_State(place, 0, frozenset(later), frozenset(range(len(self.shape.some))))] = None
         return [[self.writer.marks["{"], entry] for entry in self.writer.automaton(states, self._moves)]
 
     def _moves(self, state: _State, name: Callable[[_State], str]) -> list[Option]:
         marks = self.writer.marks
-        place, size, loose, wanted = state
+        place, size, loose, wanted, decided = state
         grown = size + 1 if self.most < math.inf else min(size + 1, max(self.least, 1))
         options: list[Option] = []
 
-        def add(members: Iterator[tuple[str, str, frozenset[int]]], place: int, loose: frozenset[str]) -> None:
+        def add(members: Iterator[tuple[str, str, frozenset[int]]], after: _State) -> None:
             for key, value, left in members if size < self.most else ():
-                options.append([*[marks[","]][:size], key, marks[":"], value, name(_State(place, grown, loose, left))])
+                options.append(
+                    [*[marks[","]][:size], key, marks[":"], value, name(after._replace(size=grown, wanted=left))]
+                )
 
         if place:
-            key, following = self.chain[place]
-            add(self._named(key, wanted), following, loose)
-            if key not in self.required:
-                options.append([name(_State(following, size, loose, wanted))])
+            key = self.chain[place][0]
+            if (key, False) not in decided:
+                add(self._named(key, wanted), self._past(state, True))
+            if key not in self.required and (key, True) not in decided:
+                options.append([name(self._past(state, False))])
         elif size and not loose and not wanted:
             others: list[Option] = [[key, marks[":"], value] for key, value, _ in self._others(wanted)]
             member = (marks[","], self.writer.lark.rule(others))
             options.append([*repeated(member, self.least - size, self.most - size), marks["}"]])
         else:
             for key in sorted(loose):
-                add(self._named(key, wanted), 0, loose - {key})
-            add(self._others(wanted), 0, loose)
+                add(self._named(key, wanted), state._replace(loose=loose - {key}))
+            add(self._others(wanted), state)
             if not (loose or wanted or self.least):
                 options.append([marks["}"]])
         return options
+
+    def _past(self, state: _State, written: bool) -> _State:
+        """The state after the next declared key is written or left out."""
+        key, following = self.chain[state.place]
+        if key not in self.linked:
+            return state._replace(place=following)
+        pairs = self.shape.implies if written else [pair[::-1] for pair in self.shape.implies]
+        decided = state.decided | {(other, written) for own, other in pairs if own == key}
+        return state._replace(place=following, decided=frozenset(d for d in decided if d[0] in self.ahead[following]))
 
     def _witnesses(self, wanted: list[int]) -> Iterator[tuple[int, ...]]:
         limit_cases(4 ** len(wanted))

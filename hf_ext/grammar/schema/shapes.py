@@ -241,9 +241,11 @@ class Object(Sized):
     required: tuple[str, ...] = ()
     every: tuple[Members, ...] = ()
     some: tuple[Members, ...] = ()  # at least one such member exists
+    implies: tuple[tuple[str, str], ...] = ()  # pairs of declared keys: the first needs the second
     # Declared keys, in up to three orders where schemas are combined: as written, outer first and outer last.
     orders: tuple[tuple[str, ...], ...] = dataclasses.field(default=((), (), ()), compare=False)
     size_where: str = dataclasses.field(default="", compare=False)
+    implies_where: str = dataclasses.field(default="", compare=False)
 
     @functools.cached_property
     def _named(self) -> dict[str, Node]:
@@ -260,6 +262,7 @@ class Object(Sized):
         return (
             self.least <= len(value) <= self.most
             and all(key in value for key in self.required)
+            and all(needed in value for key, needed in self.implies if key in value)
             and all(_all_hold(self.member(key), inner) for key, inner in value.items())
             and all(any(holds(keys, k) and _all_hold(node, value[k]) for k in value) for keys, node, _ in self.some)
         )
@@ -277,6 +280,8 @@ class Object(Sized):
             required=required,
             every=joined(self.every, other.every),
             some=joined(self.some, other.some),
+            implies=joined(self.implies, other.implies),
+            implies_where=self.implies_where or other.implies_where,
             orders=tuple(map(joined, self.orders, other.orders)),
             size_where=other.size_where if other.least > self.least else self.size_where or other.size_where,
         )
