@@ -1,6 +1,7 @@
 """`hf-ext generate`."""
 
 import json
+import math
 import sys
 import warnings
 from pathlib import Path
@@ -181,8 +182,11 @@ def _grammar(schema: Any, strict: bool, regex: str | None, choice: list[str] | N
 
 
 def _sampling(temperature: float | None, top_k: int | None, top_p: float | None, marked: bool) -> dict[str, Any]:
-    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     given = {name: value for name, value in given.items() if value is not None}
+    for name, value in given.items():
+        if not math.isfinite(value):
+            raise ValueError(f"--{name.replace('_', '-')} must be a finite number.")
     if temperature != 0:
         return {"do_sample": True, **given} if given else {}
     if marked or len(given) > 1:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from hf_ext.generation.completion import Completion
+from hf_ext.generation.completion import Completion, Completions
 from hf_ext.generation.request import Request
 from hf_ext.generation.streaming import Stream, async_deltas
 from hf_ext.reasoning.choice import ReasoningArgument
@@ -74,7 +74,7 @@ def generate(
         chat_template_kwargs=chat_template_kwargs,
         **generate_kwargs,
     )
-    completions: list[Completion] = []
+    completions = Completions()
     shown = len(request.batches) > 1 if progress is None else progress
     with tqdm(total=request.rows, desc="Generating", unit="output", disable=not shown) as bar:
         for batch in request.batches:

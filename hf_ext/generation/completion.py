@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
+from hf_ext.generation.notebook import SHOWN, card, cards
 from hf_ext.reasoning.results import ToolCall
 
 
@@ -49,3 +50,15 @@ class Completion:
                 for call in self.tool_calls
             ]
         return message
+
+    def _repr_html_(self) -> str:
+        ending = f"stop at {self.stop_string!r}" if self.stop_string else self.finish_reason
+        verdict = {None: None, True: "valid", False: f"not valid: {self.error}"}[self.valid]
+        return card(self.reasoning, self.content, self.tool_calls, [f"{len(self.token_ids)} tokens", ending, verdict])
+
+
+class Completions(list[Completion]):
+    """A list that a notebook shows as it shows each completion."""
+
+    def _repr_html_(self) -> str | None:
+        return cards((completion._repr_html_() for completion in self[:SHOWN]), len(self)) or None

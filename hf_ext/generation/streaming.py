@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Generator, Iterator
 
 import torch
 
+from hf_ext.generation.notebook import show_live
 from hf_ext.generation.request import Request
 from hf_ext.reasoning.results import Delta
 
@@ -82,6 +83,10 @@ class Stream:
     def close(self) -> None:
         """Stop generating, and wait for the thread to end."""
         self._deltas.close()
+
+    def _ipython_display_(self) -> None:
+        with contextlib.closing(self):
+            show_live(self)
 
 
 async def async_deltas(request: Request) -> AsyncIterator[Delta]:
