@@ -379,7 +379,7 @@ def test_building_changes_nothing_and_does_not_run_the_model(tmp_path):
 
 
 def test_the_sample_format(tmp_path):
-    trainer = add(make_trainer(tmp_path), [chat("終\u2028")], [{"a": {1}}], grammar=Grammar.choice(["y"]))
+    trainer = add(make_trainer(tmp_path), [chat("終\u2028")], [{"a": {"\ud83d"}}], grammar=Grammar.choice(["y"]))
     trainer.train()
     [row] = saved(tmp_path, "eval-step-4")
     assert row == {
@@ -388,7 +388,7 @@ def test_the_sample_format(tmp_path):
         "index": 0,
         "copy": 0,
         "prompt": chat("終\u2028"),
-        "reference": {"a": [1]},
+        "reference": {"a": ["\ud83d"]},
         "content": "y",
         "reasoning": "",
         "tool_calls": [],

@@ -82,7 +82,10 @@ def test_answers_of_a_type_that_cannot_be_pickled_reach_the_metric(results):
 
 @pytest.mark.parametrize(
     "run",
-    ["identical", pytest.param("fsdp2_training", marks=pytest.mark.skipif(not TRAINS_SHARDED, reason="too old"))],
+    [
+        "identical",
+        pytest.param("fsdp2_training", marks=pytest.mark.skipif(not TRAINS_SHARDED, reason="needs newer transformers")),
+    ],
 )
 def test_training_is_bit_identical(results, run):
     assert results[run] == [{"same": True, "rates": [2 / 3, 2 / 3]}] * 2

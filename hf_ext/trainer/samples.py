@@ -49,6 +49,7 @@ def save(folder: Path, stem: str, records: Iterable[dict[str, Any]]) -> None:
     names = (f"{stem}.jsonl" if n == 1 else f"{stem}.{n}.jsonl" for n in itertools.count(1))
     path = next(folder / name for name in names if not (folder / name).exists())
     unfinished = path.with_suffix(".tmp")
-    with unfinished.open("w", encoding="utf-8", newline="\n") as file:
+    # Half a surrogate pair in a reference becomes its JSON escape.
+    with unfinished.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         file.writelines(json.dumps(as_data(item), ensure_ascii=False) + "\n" for item in records)
     unfinished.replace(path)
