@@ -1,0 +1,1 @@
+"""Batch jobs: `hf-ext generate --input --output`."""
