@@ -11,7 +11,7 @@ import pytest
 import torch
 from cli_support import CONTEXT, KEY, assert_refused, command, numbered, read_records, save_model, write_rows
 from support import SMOL2, chat, small_tokenizer
-from transformers import AutoModelForCausalLM, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, BartConfig, BartForConditionalGeneration, LlamaForCausalLM
 from transformers.utils import cached_file
 
 from hf_ext import GrammarError, generate
@@ -153,6 +153,18 @@ def test_a_long_prompt_does_not_cut_its_neighbours_short(job):
     job("--raw")
     long, short, talk = read_records()
     assert (long["num_tokens"], short["num_tokens"]) == (2, 4) and "--raw" in talk["error"]
+
+
+def test_an_encoders_prompt_takes_no_room_from_the_answer(job):
+    sizes = {
+        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = BartConfig(vocab_size=len(small_tokenizer()), d_model=8, max_position_embeddings=CONTEXT, **sizes)
+    BartForConditionalGeneration(config).save_pretrained("bart")
+    small_tokenizer().save_pretrained("bart")
+    write_rows([{"prompt": " the" * (CONTEXT - 2)}, {"prompt": "Hi"}])
+    assert job("--model", "bart", "--raw", "--temperature", 5, "--seed", 0).status == 0
+    assert [record["num_tokens"] for record in read_records()] == [4, 4]
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ class Runner:
                 f"The prompt has {length} tokens, which leaves no room in the model's context of {self._context}. "
                 "Shorten it."
             )
-        return min(self._new_tokens, self._context - length)
+        return min(self._new_tokens, self._context - (1 if self._model.config.is_encoder_decoder else length))
 
     def _complete(self, rows: list[Row], room: int) -> dict[int, Completion | str]:
         """Generate, halving the batch until it works or one row is to blame."""
