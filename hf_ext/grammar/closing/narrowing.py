@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hf_ext.grammar.closing.plan import SEARCH_WORK, Plan, Planner
+from hf_ext.grammar.closing.plan import Plan, Planner
 from hf_ext.grammar.closing.preface import outside_answer
 from hf_ext.grammar.closing.spelling import WIDE
 from hf_ext.grammar.row import GrammarRow
 
 _FEW = 96  # so many tokens are each tried
 _MAX_TRIALS = 384
+_WORK = 60_000  # questions to the matcher for one mask
 _MAX_SORTED = 2048
 _PATTERN_MARGIN = 2  # in a pattern, harmless characters can add up to a need for more
 _UNTRIED_MARGIN = 12
@@ -28,6 +29,7 @@ class _Text(NamedTuple):
     idle: bytes  # the bytes that leave it as it is
     harmless: np.ndarray  # flags the `_CHARACTERS` that at least add nothing to it
     need: int  # room for the ending after a token made of those
+    singly: list[int]  # tokens that may need less
 
 
 def too_costly(
@@ -41,7 +43,7 @@ def too_costly(
     else:
         text = _text(planner, row, tail, plan, allowed, room)
         planned = planner.vocabulary.join([*plan.preface, *plan.answer[:8]])
-        singly = planner.word_endings(tail).union(planner.vocabulary.prefixes_of(planned))
+        singly = planner.word_endings(tail).union(planner.vocabulary.prefixes_of(planned), text.singly)
         holds = np.bitwise_or.reduce(spelling.holds[~text.harmless], axis=0)
         suspect = np.unpackbits(holds, count=len(allowed), bitorder="little").view(bool) | spelling.ragged
         if text.need > room:
@@ -53,7 +55,7 @@ def too_costly(
         costly[alone] = suspect[alone] = untried[alone] = False
         kinds = [[token] for token in alone] + _kinds(planner, np.flatnonzero(suspect & ~untried).tolist(), text.idle)
 
-    work = SEARCH_WORK
+    work = _WORK
     refused_bytes = np.zeros(256, bool)
     for index, kind in enumerate(kinds):
         if kind == [plan.first]:
@@ -75,21 +77,21 @@ def _text(planner: Planner, row: GrammarRow, tail: bytes, plan: Plan, allowed: n
     held = row.machine is not None and bool(row.machine.held or row.machine.between_messages)
     margin = planner.detour * held  # any token can spoil a marker or a header that is under way
     if outside_answer(row.machine):
-        return _Text(bytes(range(256)), np.ones(len(_CHARACTERS), bool), len(plan) + margin)
+        return _Text(bytes(range(256)), np.ones(len(_CHARACTERS), bool), len(plan) + margin, [])
     idle, harmless = _harmless(planner, row, plan)
+    singly: list[int] = []
     # The plan may be spelling one key where any other could stand. Then text is judged by the ending after that.
-    strays = [token for token in planner.spelling.finely(b"qzZ7") if allowed[token]]
-    if strays and sum(harmless) <= 1:
-        astray, _ = planner.after(row, tail, plan, strays[0], room + _UNTRIED_MARGIN, SEARCH_WORK)
+    strays = planner.spelling.finely(bytes(byte for byte in b"qzZ" if not harmless[byte]))
+    if (stray := next((token for token in strays if allowed[token]), None)) is not None:
+        singly = planner.spelling.finely(bytes(byte for byte in range(WIDE) if harmless[byte]))
+        astray, _ = planner.after(row, tail, plan, stray, room + _UNTRIED_MARGIN, _WORK)
         if astray is None:
-            return _Text(
-                b"", np.array([character.isalpha() or character == b" " for character in _CHARACTERS]), room + 1
-            )
+            return _Text(b"", np.array([char.isalpha() or char == b" " for char in _CHARACTERS]), room + 1, singly)
         plan = astray
         idle, harmless = _harmless(planner, row, plan)
     idle_bytes = bytes(byte for byte in range(WIDE) if idle[byte]) + _WIDE_BYTES * idle[WIDE]
     in_pattern = not idle[WIDE] and sum(idle) > 10
-    return _Text(idle_bytes, np.array(harmless), len(plan) + margin + _PATTERN_MARGIN * in_pattern)
+    return _Text(idle_bytes, np.array(harmless), len(plan) + margin + _PATTERN_MARGIN * in_pattern, singly)
 
 
 def _harmless(planner: Planner, row: GrammarRow, plan: Plan) -> tuple[list[bool], list[bool]]:
@@ -99,10 +101,13 @@ def _harmless(planner: Planner, row: GrammarRow, plan: Plan) -> tuple[list[bool]
     whole = [*plan.answer[:8], *end]
     shorter = [*finely(planner.vocabulary.join(plan.answer[:1])[1:]), *plan.answer[1:8], *end]
     idle, harmless = [], []
-    for character in map(finely, _CHARACTERS):
+    for text in _CHARACTERS:
+        character = finely(text)
         taken = validate(character + whole) if character else 0
         idle.append(taken == len(character + whole))
-        harmless.append(idle[-1] or (taken > 0 and validate(character + shorter) == len(character + shorter)))
+        # Punctuation that stands for the plan's first byte may end the text, and then the rest of its token matters.
+        counts = not idle[-1] and taken > 0 and text.decode().isalnum()
+        harmless.append(idle[-1] or (counts and validate(character + shorter) == len(character + shorter)))
     return idle, harmless
 
 

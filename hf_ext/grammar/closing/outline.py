@@ -40,7 +40,8 @@ NOT = Name("~")  # begins a sequence that says what a text must not be
 
 _ESCAPE = r"\\(?:[xuUpP]\{[^}]*\}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[pP]\w|.)"
 _REGEX_PART = re.compile(
-    rf"{_ESCAPE}|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]|\(\?[\w-]*\)|\((?:\?[\w-]*:|\?P?<\w+>)?|(?:[*+?]|\{{[\d, ]+\}})\??|.",
+    rf"{_ESCAPE}|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]|\(\?[\w-]*\)|\((?:\?[\w-]*:|\?P?<\w+>)?"
+    rf"|(?:[*+?]|\{{[\d, ]+\}})\??|.",
     re.DOTALL,
 )
 _MEMBER = re.compile(rf"(\[:\w+:\]|{_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
@@ -95,7 +96,7 @@ def _characters(member: str) -> str:
     if len(member) < 2:
         return member
     kind = member[1]
-    if kind in "pP:":
+    if kind in "pP" or member[0] == "[":
         return string.ascii_letters
     if kind.lower() in _CLASSES:
         return "".join(char for char in FILLERS if (char in _CLASSES[kind.lower()]) == kind.islower())

@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import re
 from collections import defaultdict, deque
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from hf_ext.grammar.closing.source import read_source
 MAX_TEXT = 256
 _NEVER = 10**12
 _MAX_WORDS = 64
+_LONG_NUMBER = re.compile(rb"[-+.eE0-9]{13,}")
 _MAX_REPEATS = 16  # a longer run is written piece by piece until so few are left
 
 
@@ -46,7 +48,7 @@ class Phrases:
         all: Each phrase's known beginning, sorted, and the whole length of each.
         closing: Those that close more brackets than they open, which is a surer sign of progress than shortness.
         longest: The samples that commit an output to most.
-        words: Literals that could end free text by themselves, unlike JSON's keys, which need their quote.
+        words: Literals that could end free text by themselves. JSON's keys and punctuation need a quote first.
     """
 
     def __init__(self, source: str) -> None:
@@ -59,7 +61,8 @@ class Phrases:
         for rule in self._rules.values():
             self._collect(rule, _EMPTY)
         found = sorted(sample for sample in self._found if sample.size < _NEVER)
-        self.all = _index(found)
+        # A numeric range is thousands of long runs of digits, which cost more to try than they help.
+        self.all = _index([s for s in found if not _LONG_NUMBER.fullmatch(s.text)])
         self.closing = _index([s for s in found if s.depth < 0 and (s.whole or len(s.text) > 3)])
         self.longest = heapq.nlargest(32, found)
         self.words = list(self._words)[:_MAX_WORDS]
@@ -100,7 +103,7 @@ class Phrases:
         return self._known[id(node)]
 
     def _collect(self, node: Node, rest: Sample) -> None:
-        if isinstance(node, bytes) and len(node) > 1 and not node.startswith(b'"'):
+        if isinstance(node, bytes) and len(node) > 2 and not node.startswith(b'"'):
             self._words[node] = None
         elif isinstance(node, Repeat):
             body = self._sample(node.body)

@@ -11,7 +11,7 @@ from hf_ext.grammar.closing.spelling import Spelling
 from hf_ext.grammar.row import GrammarRow
 from hf_ext.tokens import Vocabulary
 
-SEARCH_WORK = 200_000  # questions to the matcher
+_WORK = 200_000  # questions to the matcher
 _DETOURS = 3
 _REUSED_BYTES = 24
 
@@ -105,7 +105,7 @@ class Planner:
         for seed in (None, *range(_DETOURS)):
             # Following a plan past `most` serves to say how much is missing, and the tokenizer may yet shorten it.
             bound = 2 * most + 4096 if best is None else len(best)
-            plan, _ = self._search(row.copy(), tail, old, bound, SEARCH_WORK // (1 if seed is None else 8), seed)
+            plan, _ = self._search(row.copy(), tail, old, bound, _WORK // (1 if seed is None else 8), seed)
             if plan is not None and (best is None or len(plan) < len(best)):
                 best = Plan(self.vocabulary, plan.preface, self.spelling.natural(plan.answer))
             if best is not None and (len(best) <= most or old is not None):

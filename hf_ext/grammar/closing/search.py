@@ -105,7 +105,11 @@ class Search:
             while at < len(texts) and texts[at].startswith(begun):
                 rest, size = texts[at][overlap:], sizes[at] - overlap
                 at += 1
-                if not rest or (False, size) >= best_rank:
+                if not rest:
+                    continue
+                if (False, size) >= best_rank:
+                    if len(rest) >= best_rank[1]:  # so are all that begin alike
+                        at = bisect_left(texts, begun + rest[: best_rank[1]] + b"\xff", at)
                     continue
                 if refused := self._refused(rest):
                     at = bisect_left(texts, begun + refused + b"\xff", at)
