@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import threading
 from pathlib import Path
@@ -207,7 +208,8 @@ def test_a_mistake_in_the_job_is_not_blamed_on_its_rows(job, arguments, words):
 
 
 @pytest.mark.parametrize("flags", [("--temperature", 1.5), ("--key-file", "key")])
-def test_equal_prompts_get_different_samples(job, flags):
+def test_equal_prompts_get_different_samples(job, flags, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)  # two unseeded answers can agree by chance
     write_rows([{"prompt": "Hi"}] * 6)
     for name, seed in (("a", ["--seed", 0]), ("b", ["--seed", 1]), ("c", []), ("d", [])):
         job(*flags, *seed, "--batch-size", 2, "--max-new-tokens", 10, "--output", name)

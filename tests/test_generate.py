@@ -91,6 +91,9 @@ def test_the_length_limit(small):
         generate(short, TOKENIZER, "a", max_new_tokens=99)
     with pytest.raises(ValueError, match=r"Prompt 1 has 20 tokens.* context of 16"):
         generate(short, TOKENIZER, ["a", "#" * 20])
+    with pytest.warns(UserWarning, match="only 2 of 9"):
+        neighbours = generate(short, TOKENIZER, ["a", "#" * 14, "b"], max_new_tokens=9, **endless)
+    assert [len(completion.token_ids) for completion in neighbours] == [9, 2, 9]
     short.generation_config.max_new_tokens = 3
     assert len(generate(short, TOKENIZER, "a", **endless)[0].token_ids) == 3
 

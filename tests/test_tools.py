@@ -7,9 +7,9 @@ import pytest
 from support import DATA, Prefer, Script, chat, small_tokenizer, tiny_model
 
 from hf_ext import GrammarError, GrammarLogitsProcessor, ToolCall, generate, stream
+from hf_ext.grammar.tools import Toolbox
 from hf_ext.reasoning.call_reader import CallReader
 from hf_ext.reasoning.dialects import TOOL_MARKERS
-from hf_ext.reasoning.tools import Toolbox
 from hf_ext.tokens import vocabulary_of
 
 
@@ -317,3 +317,11 @@ def test_bad_arguments(model, tokenizer):
         GrammarLogitsProcessor(
             tokenizer, tools=[{"name": "f", "parameters": {"minProperties": 1}}], tool_format="k2_xml"
         )
+
+
+def test_a_keyword_that_cannot_be_enforced_is_checked_afterwards():
+    tags = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    tools = [{"name": "f", "parameters": {"properties": {"tags": tags}}}]
+    with pytest.warns(UserWarning, match="uniqueItems"):
+        completion = complete("hermes", written("hermes", "f", tags=["a", "a"]), tools=tools)
+    assert (completion.tool_calls, completion.valid) == ([], False)

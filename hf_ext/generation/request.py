@@ -12,19 +12,17 @@ from hf_ext.generation.prompts import encode_prompt, list_prompts
 from hf_ext.generation.reader import Limits, Prefixes, Reader, Reading
 from hf_ext.generation.settings import Settings
 from hf_ext.grammar.processor import GrammarLogitsProcessor, read_grammars
+from hf_ext.grammar.tools import Toolbox
 from hf_ext.reasoning.budget import ThinkingBudgetLogitsProcessor
 from hf_ext.reasoning.call_reader import CallReader
 from hf_ext.reasoning.choice import ReasoningArgument, ReasoningChoice
 from hf_ext.reasoning.detect import template_text
 from hf_ext.reasoning.results import Delta
-from hf_ext.reasoning.tools import Toolbox
 from hf_ext.stopping.criteria import StopStringCriteria
 from hf_ext.stopping.stops import Stops, read_stops
 from hf_ext.tokens import vocabulary_of
 from hf_ext.watermark.mark import job_processor, scheme_of
 from hf_ext.watermark.picker import Job, draw_seed
-
-_BATCH_SIZE_CPU, _BATCH_SIZE_ACCELERATOR = 8, 32
 
 
 class Request:
@@ -65,9 +63,7 @@ class Request:
         self.settings = settings = Settings(model, tokenizer, generate_kwargs, watermark, stop)
         if settings.watermark is not None:
             scheme_of(settings.watermark)
-        if batch_size is None:
-            batch_size = _BATCH_SIZE_CPU if self.device.type == "cpu" else _BATCH_SIZE_ACCELERATOR
-            batch_size = 1 if settings.assisted else batch_size  # transformers drafts for one row only
+        batch_size = settings.batch_size if batch_size is None else batch_size
         check_count("batch_size", batch_size, 1)
 
         self._toolbox = Toolbox.of(tokenizer, tools, tool_choice, tool_format)
@@ -80,9 +76,8 @@ class Request:
             encode_prompt(tokenizer, prompt, i, descriptions, chat_template_kwargs or {})
             for i, prompt in enumerate(list_prompts(prompts))
         ]
-        count = len(self._prompts)
-        self.batches = [range(first, min(first + batch_size, count)) for first in range(0, count, batch_size)]
-        self.rows = count * settings.copies
+        self.batches = settings.batches([len(prompt.ids) for prompt in self._prompts], batch_size)
+        self.rows = len(self._prompts) * settings.copies
         self._grammars = self._for_each_prompt("grammars", *read_grammars(grammar))
         no_stops: tuple[list[Stops], bool] = [()], False
         self._stops = self._for_each_prompt(
@@ -98,12 +93,7 @@ class Request:
             )
         elif thinking_lead_in:
             raise ValueError("thinking_lead_in= needs thinking_budget=.")
-        for index, prompt in enumerate(self._prompts):
-            if settings.context is not None and len(prompt.ids) >= settings.context:
-                raise ValueError(
-                    f"Prompt {index} has {len(prompt.ids)} tokens, which leaves no room in the model's context "
-                    f"of {settings.context}. Shorten it."
-                )
+        for index in range(len(self._prompts)):
             self._reading(index)
         # One seed for all batches, so that watermarked output does not depend on the batch size.
         self._seed = None if settings.watermark is None else draw_seed()
@@ -160,11 +150,9 @@ class Request:
         padding = [width - len(self._prompts[i].ids) for i in batch]
         ids = torch.tensor([[settings.pad_id] * n + self._prompts[i].ids for i, n in zip(batch, padding, strict=True)])
         mask = (torch.arange(width) >= torch.tensor(padding)[:, None]).long()
-        start = width
         if self._model.config.is_encoder_decoder:  # encoders are trained with padding on the right
             ids, mask = (torch.stack([row.roll(-n) for row, n in zip(x, padding, strict=True)]) for x in (ids, mask))
-            start = 1
-        limits = Limits(settings.new_tokens(start), settings.eos_ids, settings.pad_id if settings.criteria else None)
+        limits = Limits(settings.new_tokens(width), settings.eos_ids, settings.pad_id if settings.criteria else None)
         steered: list[Prefixes] = [set() for _ in batch]
         readers = [
             Reader(i * settings.copies + copy, self._reading(i), limits, steered[i - batch.start])
@@ -176,7 +164,7 @@ class Request:
         kwargs["max_new_tokens"] = limits.max_new_tokens
         with _evaluating(self._model):
             output = self._generate(kwargs, listen and (lambda: _Relay(readers, listen)))
-        for reader, tokens in zip(readers, output[:, start:].tolist(), strict=True):
+        for reader, tokens in zip(readers, output[:, settings.start(width) :].tolist(), strict=True):
             for token in () if listen else tokens:
                 reader.feed(token)
             # Whatever else ends a call early is the caller's own criterion or clock.

@@ -1,5 +1,6 @@
 """Settle the arguments that go to `model.generate`, without touching the model's own configuration."""
 
+import sys
 import warnings
 from typing import Any
 
@@ -8,6 +9,7 @@ from hf_ext.tokens import as_ids, model_eos_ids
 from hf_ext.watermark import GumbelWatermark
 
 _DEFAULT_NEW_TOKENS = 1024
+_BATCH_SIZE_CPU, _BATCH_SIZE_ACCELERATOR = 8, 32
 _NO_PLACE = ("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
 
@@ -34,6 +36,8 @@ class Settings:
             self.stop = self._take_over("stop_strings", "stop", stop)
         if self.watermark is not None and not self.kwargs.setdefault("do_sample", True):
             raise ValueError("Greedy decoding cannot be watermarked. Leave out do_sample=False.")
+        if self.watermark is not None and (self["num_beams"] or 1) > 1:
+            raise ValueError("Beam search cannot be watermarked. Pass num_beams=1.")
 
         self.eos_ids = as_ids(self.kwargs.get("eos_token_id")) or model_eos_ids(model, tokenizer)
         candidates = (self["pad_token_id"], tokenizer.pad_token_id, *self.eos_ids, 0)
@@ -44,6 +48,7 @@ class Settings:
         self.processors = list(self.kwargs.pop("logits_processor", None) or ())
         self.criteria = list(self.kwargs.pop("stopping_criteria", None) or ())
         self._max_new_tokens = self.kwargs.pop("max_new_tokens", None)
+        self._default_limit = model.generation_config.max_new_tokens or _DEFAULT_NEW_TOKENS
         self._max_length = self.kwargs.pop("max_length", None)
         for name, limit in (("max_new_tokens", self._max_new_tokens), ("max_length", self._max_length)):
             if limit is not None:
@@ -71,24 +76,53 @@ class Settings:
         )
 
     @property
-    def context(self) -> int | None:
-        """How many tokens the model can attend to, if it says."""
-        config = self._model.config.get_text_config()
-        length = getattr(config, "max_position_embeddings", None)
-        rope = getattr(config, "rope_parameters", None) or {}
-        if not length or length < 0:
-            return None
-        return max(length, int((rope.get("original_max_position_embeddings") or length) * (rope.get("factor") or 1)))
+    def batch_size(self) -> int:
+        """The default. transformers drafts for one row only."""
+        return 1 if self.assisted else _BATCH_SIZE_CPU if self._model.device.type == "cpu" else _BATCH_SIZE_ACCELERATOR
 
-    def new_tokens(self, start: int) -> int:
-        """The length limit for output that begins at index `start`."""
-        asked = self._max_new_tokens
+    def room(self, prompt_length: int, name: str = "A prompt") -> int:
+        """How many tokens fit in the model's context after a prompt. Raises if none do."""
+        config = self._model.config.get_text_config()
+        length = getattr(config, "max_position_embeddings", None) or -1
+        if length < 0:
+            return sys.maxsize
+        rope = getattr(config, "rope_parameters", None) or {}
+        context = max(length, int((rope.get("original_max_position_embeddings") or length) * (rope.get("factor") or 1)))
+        if prompt_length >= context:
+            raise ValueError(
+                f"{name} has {prompt_length} tokens, which leaves no room in the model's context of {context}. "
+                "Shorten it."
+            )
+        return context - self.start(prompt_length)
+
+    def start(self, prompt_length: int) -> int:
+        """Where the output begins in what `model.generate` returns."""
+        return 1 if self._model.config.is_encoder_decoder else prompt_length
+
+    def new_tokens(self, prompt_length: int) -> int:
+        """The length limit of a batch padded to `prompt_length`."""
+        asked, room = self._max_new_tokens, self.room(prompt_length)
         if asked is None and self._max_length is not None:
-            asked = self._max_length - start
+            asked = self._max_length - self.start(prompt_length)
             if asked < 1:
                 raise ValueError(f"max_length={self._max_length} leaves no room after the prompt. Use max_new_tokens.")
-        limit = asked or self._model.generation_config.max_new_tokens or _DEFAULT_NEW_TOKENS
-        room = limit if self.context is None else self.context - start
         if asked is not None and room < asked:
             warnings.warn(f"The model's context leaves room for only {room} of {asked} new tokens.", stacklevel=2)
-        return min(limit, room)
+        return min(asked or self._default_limit, room)
+
+    def batches(self, prompt_lengths: list[int], size: int) -> list[range]:
+        """Group prompts in order. A batch ends with the context of its longest prompt, which must not cut others short.
+
+        A limit that the caller did not set may give way by a tenth, or a small context would allow no batches at all.
+        """
+        batches: list[range] = []
+        limits: list[int] = []
+        slack = 1.0 if self._max_new_tokens else 0.9
+        for i, length in enumerate(prompt_lengths):
+            limits.append(min(self._max_new_tokens or self._default_limit, self.room(length, f"Prompt {i}")))
+            joined = limits[batches[-1].start :] if batches else []
+            if 0 < len(joined) <= size and min(joined) >= slack * max(joined):
+                batches[-1] = range(batches[-1].start, i + 1)
+            else:
+                batches.append(range(i, i + 1))
+        return batches

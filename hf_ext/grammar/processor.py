@@ -15,10 +15,10 @@ from hf_ext.grammar.grammar import Grammar, as_grammar
 from hf_ext.grammar.masks import Masks
 from hf_ext.grammar.row import Constraint, Ending, FreeRow, GrammarRow, Row
 from hf_ext.grammar.tool_calls import tool_grammar
+from hf_ext.grammar.tools import Toolbox
 from hf_ext.history import row_states
 from hf_ext.kernels import apply_mask
 from hf_ext.reasoning.choice import ReasoningArgument, ReasoningChoice
-from hf_ext.reasoning.tools import Toolbox
 from hf_ext.tokens import as_ids, vocabulary_of
 
 

@@ -1,13 +1,15 @@
 """Grammars that enforce a tool call's name and arguments, in each syntax."""
 
+import json
 from typing import Any
 
 from hf_ext.grammar import engine
-from hf_ext.grammar.bare_strings import ANNOTATIONS, ANY, literal, string_patterns
+from hf_ext.grammar.bare_strings import ANNOTATIONS, ANY, string_patterns
 from hf_ext.grammar.errors import GrammarError
 from hf_ext.grammar.grammar import Grammar
+from hf_ext.grammar.schema.lark import literal
+from hf_ext.grammar.tools import Tool, Toolbox
 from hf_ext.reasoning.dialects import DIALECTS
-from hf_ext.reasoning.tools import Tool, Toolbox
 
 _NOT_STRINGS = ["null", "boolean", "number", "array", "object"]
 
@@ -36,7 +38,9 @@ def tool_grammar(toolbox: Toolbox, dialect: str, answer: Grammar | None) -> str:
         lead = writer.terminal(f"TEXT {opener}") if options and answer is None else opener
         options.append(f"{lead} {block}")
     lark = "\n".join([f"start: {' | '.join(options)}", f"TEXT: {_without(DIALECTS[dialect].opener)}", *writer.rules])
-    return engine.serialise([{"lark_grammar": lark}, *writer.embedded])
+    source = engine.serialise([{"lark_grammar": lark}, *writer.embedded])
+    engine.check(source)
+    return source
 
 
 class _Writer:
@@ -57,10 +61,9 @@ class _Writer:
 
     def call(self, tool: Tool) -> str:
         try:
-            arguments = Grammar.json(tool.schema)
             if self._dialect in ("hermes", "k2_json"):
-                head = literal(f'{{"name": {literal(tool.name)}, "arguments": ')
-                return f'{head} {self.embed(arguments)} "}}"'
+                head = literal(f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": ')
+                return f'{head} {self.embed(tool.grammar)} "}}"'
             return self._xml_call(tool)
         except GrammarError as error:
             raise GrammarError(f"The tool {tool.name!r} cannot be enforced. {error}") from error
@@ -90,10 +93,8 @@ class _Writer:
             self.terminal(f"({pattern} & {_without(closer, *forbidden)}) {literal(closer)}")
             for pattern in string_patterns(schema, tool.schema, key)
         ]
-        shared = {name: tool.schema[name] for name in ("$defs", "definitions", "$schema") if name in tool.schema}
         try:
-            others = Grammar.json({**shared, "allOf": [schema, {"type": _NOT_STRINGS}]})
-            options.append(f"{self.embed(others)} {literal(closer)}")
+            options.append(f"{self.embed(tool.part(schema, {'type': _NOT_STRINGS}))} {literal(closer)}")
         except GrammarError:  # the whole schema compiled, so this says that only strings fit
             if not options:
                 raise

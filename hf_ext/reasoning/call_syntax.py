@@ -4,10 +4,20 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from hf_ext.reasoning.results import ToolCall
-from hf_ext.reasoning.tools import Tool
+
+
+class Tool(Protocol):
+    name: str
+
+    def problem(self, arguments: Any) -> str:
+        """Why these arguments do not fit, or `""`."""
+
+    def permits(self, key: str, value: Any) -> bool:
+        """Whether one argument fits its own schema."""
+
 
 Tools = Mapping[str, Tool]
 

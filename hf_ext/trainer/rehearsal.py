@@ -12,8 +12,6 @@ class _ReachedModel(Exception):
 
 def rehearse(model: Any, request: Request) -> None:
     """Take each batch up to its first forward pass. By then transformers has checked its own options too."""
-    if request.settings.watermark is not None and (request.settings["num_beams"] or 1) > 1:
-        raise ValueError("Beam search cannot be watermarked. Pass num_beams=1.")
     if request.device.type == "meta":  # generate() reads its inputs' values, and there they have none
         return
     if hasattr(model, "unshard") and "generate" in vars(model):  # FSDP2's hooks on it do not survive an exception

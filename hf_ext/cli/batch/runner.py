@@ -33,9 +33,8 @@ class Runner:
         self._seed = secrets.randbits(64) if seed is None else seed
         self._most_rows = math.inf
         self._good_runs = 0
-        settings = self._run_probe().settings
-        self._context, self._new_tokens = settings.context, settings.new_tokens(0)
-        self.batch_size = 8 if model.device.type == "cpu" else 32
+        self._settings = settings = self._run_probe().settings
+        self._new_tokens, self.batch_size = settings.new_tokens(0), settings.batch_size
 
     def _run_probe(self) -> Request:
         request = Request(self._model, self._tokenizer, [self._probe], **self._options, max_time=_ONE_STEP)
@@ -60,14 +59,7 @@ class Runner:
         if row.error:
             raise ValueError(row.error)
         length = len(encode_prompt(self._tokenizer, row.prompt, row.line, None, {}).ids)
-        if self._context is None:
-            return self._new_tokens
-        if length >= self._context:
-            raise ValueError(
-                f"The prompt has {length} tokens, which leaves no room in the model's context of {self._context}. "
-                "Shorten it."
-            )
-        return min(self._new_tokens, self._context - (1 if self._model.config.is_encoder_decoder else length))
+        return min(self._new_tokens, self._settings.room(length, "The prompt"))
 
     def _complete(self, rows: list[Row], room: int) -> dict[int, Completion | str]:
         """Generate, halving the batch until it works or one row is to blame."""

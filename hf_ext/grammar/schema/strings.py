@@ -151,6 +151,14 @@ def _searched(pattern: Pattern) -> str:
     return _either(first, _NEVER if later == _NEVER else f"(/{_CHAR}+/ {later})")
 
 
+def containing_match(pattern: str) -> str | None:
+    """A terminal for the strings that match `pattern`, without quotes. None if that cannot be enforced."""
+    try:
+        return _searched(read_pattern(pattern))
+    except _Unsupported:
+        return None
+
+
 def string_body(shape: String, gaps: list[Gap]) -> str | None:
     """The definition of a terminal, quotes included. None if no string fits."""
     bounds = _bounds(shape.least, shape.most)

@@ -1,13 +1,15 @@
 """Read the `tools=`, `tool_choice=` and `tool_format=` arguments."""
 
+import json
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import jsonschema
-import referencing
 from transformers.utils import get_json_schema
 from transformers.utils.chat_template_utils import DocstringParsingException, TypeHintParsingException
 
+from hf_ext.grammar.errors import GrammarError
+from hf_ext.grammar.grammar import Grammar
 from hf_ext.reasoning.detect import template_text
 from hf_ext.reasoning.dialects import DIALECTS, infer_dialect
 
@@ -34,25 +36,40 @@ class Tool:
         self.schema: dict[str, Any] = {"type": "object", **_without_nullable(parameters)}
         if "properties" in parameters and not parameters.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
             self.schema.setdefault("additionalProperties", False)  # function(**arguments) would fail on others
-        validator = jsonschema.validators.validator_for(self.schema)
         try:
-            validator.check_schema(self.schema)
-        except jsonschema.SchemaError as error:
-            raise ValueError(f"The tool {self.name!r} has a bad schema at {error.json_path}: {error.message}") from None
-        # An empty registry keeps $ref off the network.
-        self._validator = validator(
-            self.schema, registry=referencing.Registry(), format_checker=validator.FORMAT_CHECKER
-        )
+            self.grammar = Grammar.json(self.schema, strict=False)
+        except GrammarError as error:
+            raise GrammarError(f"The tool {self.name!r} has a bad schema. {error}") from error
+        if self.grammar.unenforced:
+            warnings.warn(
+                f"The tool {self.name!r} has keywords that no grammar can enforce: "
+                f"{', '.join(self.grammar.unenforced)}. hf_ext.generate() checks them afterwards.",
+                stacklevel=2,
+            )
+
+    def part(self, *schemas: Any) -> Grammar:
+        """The grammar of values that fit all of these, which may refer to the tool's definitions."""
+        shared = {name: self.schema[name] for name in ("$defs", "definitions", "$schema") if name in self.schema}
+        return Grammar.json({**shared, "allOf": list(schemas)}, strict=False)
 
     def problem(self, arguments: Any) -> str:
-        """Why these arguments do not fit, or `""`."""
-        error = jsonschema.exceptions.best_match(self._validator.iter_errors(arguments))
-        return "" if error is None else f"{error.json_path}: {error.message}"
+        return _problem(self.grammar, arguments)
 
     def permits(self, key: str, value: Any) -> bool:
-        """Whether one argument fits its own schema."""
         schema = self.schema.get("properties", {}).get(key, self.schema.get("additionalProperties", True))
-        return self._validator.evolve(schema=schema).is_valid(value)
+        try:
+            return not _problem(self.part(schema), value)
+        except GrammarError:  # nothing fits it
+            return False
+
+
+def _problem(grammar: Grammar, value: Any) -> str:
+    assert grammar._schema is not None
+    try:
+        grammar._schema.parse(json.dumps(value))
+    except ValueError as error:
+        return str(error)
+    return ""
 
 
 def _without_nullable(schema: Any) -> Any:
