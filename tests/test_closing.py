@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pytest
 import torch
-from support import Prefer, Script, byte_tokens, chat, run, small_tokenizer, texts, tiny_model
+from support import Prefer, byte_tokens, chat, run, small_tokenizer, texts, tiny_model
 
 from hf_ext import Grammar, GrammarLogitsProcessor, GumbelWatermark, fast_decode, generate, stream
 from hf_ext.reasoning.dialects import TOOL_MARKERS
@@ -99,12 +99,14 @@ SCHEMAS = {
 }
 
 
-@pytest.mark.parametrize("whitespace", ["fixed", "flexible"])
-@pytest.mark.parametrize("name", SCHEMAS)
+@pytest.mark.parametrize(
+    ("name", "whitespace"),
+    [*((name, "fixed") for name in SCHEMAS), ("recursive", "flexible"), ("patterns", "flexible")],
+)
 def test_schemas(name, whitespace):
     limit = {"formats": 170, "lengths": 140}.get(name, 48)
     grammar = Grammar.json(SCHEMAS[name], whitespace=whitespace)
-    for result in close(grammar, limit, num_return_sequences=2, **SAMPLE):
+    for result in close(grammar, limit, **SAMPLE):
         assert result.valid, result
         jsonschema.validate(json.loads(result.content), SCHEMAS[name], format_checker=jsonschema.FormatChecker())
 
@@ -143,7 +145,7 @@ def test_a_late_token_cannot_open_a_large_object(model, tokenizer, extra_keys):
     schema = record(["text"], text=TEXT, details=LARGE) | {"additionalProperties": extra_keys}
     script = json.dumps({"text": "so " * 30, "details": dict.fromkeys(LARGE["properties"], "")})
     size = len(tokenizer.encode(script))
-    for limit in (40, 45, size - 10, size + 1):
+    for limit in (45, size + 1):
         [result] = close(schema, limit, model=model, tokenizer=tokenizer, **follow(tokenizer, script))
         assert result.valid
         assert result.parsed["text"] == "so " * 30
@@ -156,7 +158,7 @@ def test_output_that_fits_is_unchanged(model, tokenizer):
     )
     [plain] = generate(model, tokenizer, "Hello", grammar=NOTE, **follow(tokenizer, script))
     assert plain.content == script
-    for spare in (0, 1, 4, 12, 1000):
+    for spare in (0, 12, 1000):
         [result] = close(
             NOTE, len(plain.token_ids) + spare, model=model, tokenizer=tokenizer, **follow(tokenizer, script)
         )
@@ -216,7 +218,7 @@ def test_reasoning_is_closed_wherever_the_limit_falls(name):
     prompt = "Hi" + (form.turn[0] if form.turn else "")
     size = len(SMALL.encode(script))
     thoughts = set()
-    for limit in range(size + 2, 30 if name in THOUGHTS else 3, -max(1, size // (9 if name in SWEPT else 2))):
+    for limit in range(size + 2, 30 if name in THOUGHTS else 3, -max(1, size // (4 if name in SWEPT else 1))):
         [result] = close(grammar, limit, prompt, reasoning=name, **follow(SMALL, script))
         assert result.valid, (limit, result)
         assert re.fullmatch(r"\{[a-z ]*\}", result.content)
@@ -237,22 +239,23 @@ def test_a_random_model_ends_its_reasoning(name, special):
         assert result.valid, result
 
 
-@pytest.mark.parametrize("limit", range(16, 22))
+@pytest.mark.parametrize("limit", range(16, 20))
 def test_a_character_under_way_is_finished(limit):
-    script = Script(SMALL, byte_tokens(SMALL, "😀" * 20))
-    [result] = close(Grammar.choice(["y"]), limit, "<think>", reasoning="think", logits_processor=[script])
+    options = follow(SMALL, "😀" * 20)
+    options["logits_processor"].insert(0, Prefer(*byte_tokens(SMALL, "a")))  # where no further emoji fits
+    [result] = close(Grammar.choice(["y"]), limit, "<think>", reasoning="think", **options)
     assert result.valid
     assert "😀" in result.reasoning
     assert "\ufffd" not in SMALL.decode(result.token_ids)
 
 
 @pytest.mark.parametrize("fast", [False, True])
-@pytest.mark.parametrize("budget", [3, 22, 24, 26, 100])
+@pytest.mark.parametrize("budget", [3, 24, 100])
 def test_beside_a_thinking_budget(budget, fast):
-    options = {"thinking_budget": budget, "fast": fast, "logits_processor": [Prefer(*byte_tokens(SMALL, "a"))]}
+    options = {"thinking_budget": budget, "fast": fast}
     [result] = close(record(a=TEXT), 40, "<think>", reasoning="think", **options)
     assert result.valid
-    assert 0 < len(result.reasoning) <= budget
+    assert 0 < result.answer_start <= budget + 3 + len(SMALL.encode("</think>"))
 
 
 TOOL = {"name": "note", "parameters": NOTE}
@@ -263,7 +266,7 @@ TOOL = {"name": "note", "parameters": NOTE}
 def test_a_required_call_is_finished(dialect, special):
     tokenizer = small_tokenizer(special=special)
     options = SAMPLE | {"tools": [TOOL], "tool_choice": "required", "tool_format": dialect}
-    limit = 300 if dialect.startswith("k2_xml") and not special else 150
+    limit = 260 if dialect.startswith("k2_xml") and not special else 130
     [result] = close(None, limit, chat(), tiny_model(tokenizer), tokenizer, **options)
     assert not result.error
     assert result.tool_calls

@@ -75,9 +75,13 @@ def too_costly(
 
 def _text(planner: Planner, row: GrammarRow, tail: bytes, plan: Plan, allowed: np.ndarray, room: int) -> _Text:
     held = row.machine is not None and bool(row.machine.held or row.machine.between_messages)
-    margin = planner.detour * held  # any token can spoil a marker or a header that is under way
     if outside_answer(row.machine):
-        return _Text(bytes(range(256)), np.ones(len(_CHARACTERS), bool), len(plan) + margin, [])
+        # Any token can spoil a marker or a header that is under way, and one letter shows what that costs.
+        letter = planner.spelling.finely(b"q") if held else []
+        spoiled = planner.after(row, tail, plan, letter[0], room, _WORK)[0] if letter else plan
+        need = room + 1 if spoiled is None else len(spoiled)
+        return _Text(bytes(range(256)), np.ones(len(_CHARACTERS), bool), need, [])
+    margin = planner.detour * held  # the matcher has not seen what is held
     idle, harmless = _harmless(planner, row, plan)
     singly: list[int] = []
     # The plan may be spelling one key where any other could stand. Then text is judged by the ending after that.

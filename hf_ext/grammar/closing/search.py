@@ -3,7 +3,8 @@
 import random
 import time
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 from llguidance import LLMatcher
@@ -48,7 +49,7 @@ class Search:
             if self._matcher.is_accepting():
                 return tokens
             self.work -= len(endings) + 1
-            for ending in endings:
+            for ending in chain(endings, () if tokens else self._padded(endings)):
                 if self._matcher.validate_tokens(ending) == len(ending):
                     return self._spelling.joined(tokens, ending[:-1])
             move = self._move()
@@ -57,6 +58,11 @@ class Search:
             tokens = self._spelling.joined(tokens, move)
             self._tail = (self._tail + self._vocabulary.join(move))[-TAIL:]
         return None
+
+    def _padded(self, endings: Sequence[list[int]]) -> Iterator[list[int]]:
+        """Free text that happens to spell a costly key is cheap again after one more letter."""
+        if endings and self._takes(b"q}{"):
+            yield from (self._spelling.finely(b"q") + ending for ending in endings)
 
     def _move(self) -> list[int]:
         # The forced bytes of a special token begin with 0xFF, and are no text.
