@@ -97,8 +97,13 @@ class _Tokens:
         self._missing = [bytes([byte]) for byte in range(255) if not vocabulary.spell(bytes([byte]))]
         self.tokens = [*vocabulary.pieces, b"<hf_ext:eos>", *self._missing]
         self.special_token_ids = [*(vocabulary.special - self._markers), self.eos_token_id]
+        # llguidance asks for the same forced text at every step, in every row.
+        self._recent = functools.lru_cache(maxsize=4096)(self._encode)
 
     def __call__(self, text: str | bytes) -> list[int]:
+        return self._recent(text) if len(text) <= 256 else self._encode(text)
+
+    def _encode(self, text: str | bytes) -> list[int]:
         data = text.encode() if isinstance(text, str) else text
         tokens: list[int] = []
         while data:

@@ -29,6 +29,7 @@ _Array = Any
 _BLOCK = 128
 _BUCKETS_PER_NAT = 32  # top-p sorts only the bucket that its cut falls in
 _BUCKETS = 40 * _BUCKETS_PER_NAT
+_BITS = np.uint32(1) << np.arange(32, dtype=np.uint32)
 _NONE = np.float32(-np.inf)
 _LOWEST = np.finfo(np.float32).min
 
@@ -179,17 +180,24 @@ def _cut_tail(values: _Array, top_p: float, min_p: float) -> None:
 
 @_jit
 def _mask_row(row: _Array, mask: _Array, out: _Array) -> bool:
-    alive = False
-    for first in range(0, len(row), 32):
-        word, block, target = mask[first >> 5], row[first : first + 32], out[first : first + 32]
+    whole = len(row) // 32
+    source, target = row[: 32 * whole].reshape(whole, 32), out[: 32 * whole].reshape(whole, 32)
+    for w in range(whole):
+        word = np.uint32(mask[w])
         if word == 0:
-            for i in range(len(target)):
-                target[i] = _NONE
+            for i in range(32):
+                target[w, i] = _NONE
         else:
-            for i in range(len(target)):
-                value = block[i] if word >> i & 1 else _NONE
-                target[i] = value
-                alive |= bool(value > _NONE)
+            for i in range(32):
+                value = source[w, i]
+                target[w, i] = value if np.uint32(word & _BITS[i]) else _NONE
+    for i in range(32 * whole, len(row)):
+        out[i] = row[i] if mask[whole] >> (i & 31) & 1 else _NONE
+    alive = False
+    for w in range((len(row) + 31) // 32):
+        if mask[w] and _any_at_least(out[32 * w : 32 * w + 32], _LOWEST):
+            alive = True
+            break
     if not alive:
         for i in range(len(row)):
             if mask[i >> 5] >> (i & 31) & 1:
@@ -223,7 +231,7 @@ def _sample(scores: _Array, mask: _Array, settings: Any, streams: _Array, tokens
 
 
 def _array(tensor: torch.Tensor, dtype: torch.dtype) -> _Array:
-    return tensor.detach().to(dtype).contiguous().numpy()
+    return np.ascontiguousarray((tensor if tensor.dtype is dtype else tensor.to(dtype)).numpy(force=True))
 
 
 def noise_streams(ids: torch.Tensor, ends: torch.Tensor, labels: torch.Tensor, rule: NoiseRule) -> torch.Tensor:
@@ -240,9 +248,9 @@ def keyed_pick(scores: torch.Tensor, streams: torch.Tensor) -> torch.Tensor:
 
 
 def apply_mask(scores: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    out, starved = torch.empty(scores.shape, dtype=torch.float32, device="cpu"), np.empty(len(scores), bool)
-    _apply_mask(_array(scores, torch.float32), _array(mask, torch.int32), out.numpy(), starved)
-    return out.to(scores.dtype), torch.from_numpy(starved)
+    out, starved = np.empty(scores.shape, np.float32), np.empty(len(scores), bool)
+    _apply_mask(_array(scores, torch.float32), _array(mask, torch.int32), out, starved)
+    return torch.from_numpy(out).to(scores.dtype), torch.from_numpy(starved)
 
 
 def sample(
