@@ -89,11 +89,13 @@ def _header(machine: Machine) -> bytes:
         if header.startswith(begun):
             return header[len(begun) :]
     end = next(marker for marker in machine.markers.header_end.markers if header.endswith(marker))
-    probe = machine.copy()
-    probe.feed(end)
-    probe_whole = machine.copy()
-    probe_whole.feed(header)
-    return header if probe_whole.answering and not probe.answering else end
+    rest = next(end[size:] for size in reversed(range(len(end))) if held.endswith(end[:size]))
+    for option in (rest, header, b" " + header):  # the space keeps a route that is under way from completing
+        probe = machine.copy()
+        probe.feed(option)
+        if probe.answering:
+            return option
+    return rest
 
 
 def _rest_of_marker(row: GrammarRow, machine: Machine) -> list[int]:
