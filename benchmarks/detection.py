@@ -42,7 +42,7 @@ from hf_ext.watermark.spans import search
 Texts = list[tuple[int, Any]]  # each with its key
 ALGORITHMS = ("gumbel", "dual_key_gumbel")
 LENGTHS = (150, 100, 75, 50, 25)
-EDIT_RATES = (0.0, 0.05, 0.1, 0.2, 0.3)
+EDIT_RATES = (0.0, 0.1, 0.2, 0.3)
 
 
 def row(*cells: object) -> None:
@@ -105,7 +105,7 @@ def power(corpus: Corpus, plot: Path) -> None:
     detectors: dict[str, tuple[Texts, Callable[[Texts], np.ndarray]]] = {
         "With a model": (single, functools.partial(gumbel_p_values, judge=judge)),
         "Without a model (vLLM's score)": (single, gumbel_p_values),
-        "SynthID, mean score": (corpus.marked(SMOL, "synthid", 150), synthid_p_values),
+        "SynthID, mean score": (corpus.marked(SMOL, "synthid", 150, KEYS[:2]), synthid_p_values),
     }
     by_length, by_edits = {}, {}
     row("Found at 1e-2 / 1e-4, by length", *LENGTHS)

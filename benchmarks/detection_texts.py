@@ -98,7 +98,7 @@ class Corpus:
             texts += [(key, ids) for ids in self.cached((name, algorithm, length, key, prompts, SAMPLING), write)]
         return texts
 
-    def json(self, schema: dict[str, Any], keys: Sequence[int] = KEYS[:2]) -> list[tuple[int, list[int]]]:
+    def json(self, schema: dict[str, Any], keys: Sequence[int] = KEYS[:1]) -> list[tuple[int, list[int]]]:
         """Marked output of at most 100 tokens under a grammar, without EOS."""
         tokenizer = load_tokenizer(SMOL)
         prompts = [f"{form.format(topic)} Answer in JSON." for topic in TOPICS for form in REQUESTS]

@@ -172,3 +172,9 @@ def test_a_judge_with_another_vocabulary_is_an_error(method, tokenizer, model):
 def test_a_padded_vocabulary_fits():
     judge = tiny_model(small_tokenizer(), vocab_size=640)
     assert GumbelWatermark(KEY).detect(PROSE[:200], small_tokenizer(), model=judge).num_scored_tokens > 40
+
+
+def test_a_tokenizer_with_added_chat_tokens_fits():
+    extended = small_tokenizer(special=("<|im_start|>", "<|im_end|>"))
+    assert len(extended) > writer().config.vocab_size
+    assert GumbelWatermark(KEY).detect(marked()[0], extended, model=writer()).is_watermarked

@@ -67,7 +67,9 @@ def detect(
         elif as_html:
             panels += [f"<h2>{display.html_safe(_label(name))}</h2>", _panel(found, text)]
         else:
-            print(display.terminal_safe(f"{_label(name)}: {_report(found, text)}"))
+            report = display.terminal_safe(f"{_label(name)}: {_report(found, text)}\n")
+            sys.stdout.buffer.write(report.encode(sys.stdout.encoding, "backslashreplace"))
+            sys.stdout.flush()
     if as_html:
         sys.stdout.buffer.write(display.page("Watermark detection", panels).encode())
 

@@ -44,7 +44,8 @@ def line_up(reading: Reading, tokenizer: Any, model: Any) -> Lineup:
     """Run the judge over the text. Without one, no token has rivals."""
     # Generation leaves the first tokens unmarked, and in an excerpt their contexts are cut off.
     positions = reading.positions[reading.positions >= reading.contexts.shape[1]]
-    rivals = 0 if model is None else min(_RIVALS, _check_fit(model, tokenizer, reading.ids) - 1)
+    vocab_size = 1 if model is None else _check_fit(model, tokenizer, reading.ids)
+    rivals = min(_RIVALS, vocab_size - 1)
     count = len(positions)
     lineup = Lineup(
         positions,
@@ -57,7 +58,7 @@ def line_up(reading: Reading, tokenizer: Any, model: Any) -> Lineup:
         return lineup
 
     size = min(_WINDOW, getattr(model.config.get_text_config(), "max_position_embeddings", None) or _WINDOW)
-    lead = _lead(tokenizer)[: size // 4]
+    lead = [token for token in _lead(tokenizer) if token < vocab_size][: size // 4]
     with _evaluating(model):
         for first, start, end in _windows(len(reading.ids), size - len(lead)):
             rows = slice(*np.searchsorted(positions, [start, end]))

@@ -8,13 +8,14 @@ V and that share are binned, so a score is a table entry, and its law on unmarke
 """
 
 import functools
+import itertools
 
 import numpy as np
 from scipy import special
 
 from hf_ext.watermark.judge import Lineup
 from hf_ext.watermark.null_law import log_lattice_tail
-from hf_ext.watermark.reading import Reading
+from hf_ext.watermark.reading import Reading, chunks
 from hf_ext.watermark.scheme import Scheme
 
 # These were chosen on other prompts and keys than the benchmark's. They affect power, and never validity.
@@ -71,19 +72,19 @@ class Race:
         self._reading, self._lineup = reading, lineup
         self.positions = lineup.positions
         self._judged = ~np.isnan(lineup.log_odds) & (not lineup.lost)
-        self._levels = np.full(len(self.positions), len(_LOG_ODDS))
+        self._levels = np.full(len(self.positions), len(_LOG_ODDS), np.uint8)
         self._levels[self._judged] = np.searchsorted(_LOG_ODDS[:-1] + 0.25, lineup.log_odds[self._judged])
 
     def densities(self, scheme: Scheme) -> np.ndarray:
         """Each position's likelihood ratio, if all are marked. Without the mark they are independent, of mean 1."""
         total = np.zeros(len(self.positions))
-        for key, weight in scheme.weighted_keys:
-            uniforms = self._reading.uniforms(key, self.positions, self._lineup.tokens)
-            odds = 1 / uniforms[:, 0] - 1
-            if self._judged.any():
-                times = -np.log(uniforms, out=uniforms)
-                odds = np.where(self._judged, times[:, 0] * (self._lineup.shares / times[:, 1:]).max(1), odds)
-            total += weight * _DENSITIES[self._levels, np.searchsorted(_CUTS, np.log(odds))]
+        for (key, weight), part in itertools.product(scheme.weighted_keys, chunks(len(total))):
+            uniforms = self._reading.uniforms(key, self.positions[part], self._lineup.tokens[part])
+            odds, judged = 1 / uniforms[:, 0] - 1, self._judged[part]
+            if judged.any():
+                times = -np.log(uniforms)
+                odds = np.where(judged, times[:, 0] * (self._lineup.shares[part] / times[:, 1:]).max(1), odds)
+            total[part] += weight * _DENSITIES[self._levels[part], np.searchsorted(_CUTS, np.log(odds))]
         return total
 
     def scores(self, scheme: Scheme) -> np.ndarray:

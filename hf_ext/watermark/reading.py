@@ -13,7 +13,12 @@ import torch
 from hf_ext.kernels.settings import WORD
 from hf_ext.tokens import vocabulary_of
 
-_CHUNK = 1 << 15  # positions whose contexts are copied at a time
+_CHUNK = 1 << 13
+
+
+def chunks(length: int) -> list[slice]:
+    """Parts small enough that the temporary arrays of a long text stay in the processor's cache."""
+    return [slice(first, first + _CHUNK) for first in range(0, length, _CHUNK)]
 
 
 @dataclass(frozen=True)
@@ -41,8 +46,7 @@ class Reading:
         from hf_ext.kernels.cpu import keyed_uniforms  # numba loads on first use
 
         out = np.empty(tokens.shape)
-        for first in range(0, len(positions), _CHUNK):
-            part = slice(first, first + _CHUNK)
+        for part in chunks(len(positions)):
             out[part] = keyed_uniforms(key, self.contexts[positions[part]], tokens[part])
         return out
 
@@ -73,7 +77,7 @@ def read(text_or_ids: Any, tokenizer: Any, width: int) -> Reading:
         else:
             offsets = offsets[start:end]
     padding, ids = (start, len(ids) - end), ids[start:end]
-    contexts = np.lib.stride_tricks.sliding_window_view(np.concatenate([np.full(width, -1), ids]), width)[:-1]
+    contexts = np.lib.stride_tricks.sliding_window_view(np.concatenate([np.full(width, -1, np.int64), ids]), width)[:-1]
     return Reading(ids, padding, contexts, _first_of_each(contexts), offsets, pieces)
 
 
@@ -107,12 +111,28 @@ def _first_of_each(contexts: np.ndarray) -> np.ndarray:
     labels, limit = np.zeros(len(contexts), np.uint64), 1
     for column in contexts.T:
         if limit * base > 2**64:
-            distinct, ranks = np.unique(labels, return_inverse=True)
-            labels, limit = ranks.astype(np.uint64), len(distinct)
-        labels, limit = labels * np.uint64(base) + (column + 1).astype(np.uint64), limit * base
+            limit = _rank(labels)
+        labels *= np.uint64(base)
+        labels += column.view(np.uint64)  # -1 wraps, which keeps the labels distinct
+        limit *= base
+    return np.flatnonzero(_is_first(labels))
+
+
+def _rank(labels: np.ndarray) -> int:
+    """Replace the labels by their ranks among the distinct ones, and return a bound on those."""
     order = labels.argsort()
     ordered = labels[order]
-    return np.sort(np.minimum.reduceat(order, np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])))
+    ordered[0], ordered[1:] = 0, ordered[1:] != ordered[:-1]
+    labels[order] = np.cumsum(ordered, out=ordered)
+    return int(ordered[-1]) + 1
+
+
+def _is_first(labels: np.ndarray) -> np.ndarray:
+    order = labels.argsort()
+    ordered = labels[order]
+    first = np.zeros(len(labels), bool)
+    first[np.minimum.reduceat(order, np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]]))] = True
+    return first
 
 
 def _cut(text: str, ends: np.ndarray) -> list[str]:

@@ -7,12 +7,14 @@ fewer starts and is smaller still, so the bound holds however the spans were cho
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
 from hf_ext.watermark.race import TRUST, log_ratios
+from hf_ext.watermark.reading import chunks
 
 # The second finds long passages that are heavily edited or carry little evidence a token.
 _TRUSTS = (TRUST, 0.25)
@@ -39,28 +41,29 @@ def search(densities: np.ndarray, threshold: float) -> list[Span]:
         return []
     log_tries = math.log(len(densities) * len(_TRUSTS))
     bar = log_tries - math.log(threshold)
-    passages = (list(_passages(log_ratios(densities, trust), bar)) for trust in _TRUSTS)
+    passages = (list(_passages(densities, trust, bar)) for trust in _TRUSTS)
     best = max(passages, key=lambda found: sum(evidence - log_tries for _, _, evidence in found))
     return [Span(start, end, math.exp(log_tries - evidence)) for start, end, evidence in best]
 
 
-def _passages(scores: np.ndarray, bar: float) -> Iterator[tuple[int, int, float]]:
+def _passages(densities: np.ndarray, trust: float, bar: float) -> Iterator[tuple[int, int, float]]:
     """Yield the start, end and ln R of each run whose ln R reaches `bar`."""
     taken = 0
+    scores = chain.from_iterable(log_ratios(densities[part], trust).tolist() for part in chunks(len(densities)))
     for start, end in _climbs(scores, least=bar / 2, drop=bar):
         # Starts just before the run count too, and no token is read more than twice.
-        sums = np.cumsum(np.r_[0, scores[max(taken, 2 * start - end) : end]])
+        sums = np.cumsum(np.r_[0, log_ratios(densities[max(taken, 2 * start - end) : end], trust)])
         evidence = float(np.logaddexp.reduce(sums[-1] - sums[:-1]))
         taken = end
         if evidence >= bar:
             yield start, end, evidence
 
 
-def _climbs(scores: np.ndarray, least: float, drop: float) -> Iterator[tuple[int, int]]:
+def _climbs(scores: Iterable[float], least: float, drop: float) -> Iterator[tuple[int, int]]:
     """Yield the runs over which the sum gains at least `least`, and never falls back by `drop`."""
     start = end = 0
     height = peak = 0.0
-    for after, score in enumerate([*scores.tolist(), -math.inf], 1):
+    for after, score in enumerate(chain(scores, [-math.inf]), 1):
         height += score
         if height > peak:
             peak, end = height, after
