@@ -103,8 +103,8 @@ class Planner:
         """Plan for the row as it stands, trying harder while the plan is longer than `most`."""
         best = None
         for seed in (None, *range(_DETOURS)):
-            # Following a plan past `most` serves to say how much is missing, and the tokenizer may yet shorten it.
-            bound = 2 * most + 4096 if best is None else len(best)
+            # The tokenizer may yet shorten a plan. The first goes further, to say how much a limit is short by.
+            bound = 2 * most + (16 if tail else 4096) if best is None else len(best)
             plan, _ = self._search(row.copy(), tail, old, bound, _WORK // (1 if seed is None else 8), seed)
             if plan is not None and (best is None or len(plan) < len(best)):
                 best = Plan(self.vocabulary, plan.preface, self.spelling.natural(plan.answer))
