@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import threading
 
+import accelerate
 import pytest
 import torch
 from support import Script, byte_tokens, chat, load_tokenizer, run, small_tokenizer, tiny_model
@@ -150,6 +151,8 @@ def test_an_encoder_decoder_and_sentencepieces_first_space():
         ("a", {"fast": "yes"}, "fast must be"),
         ("a", {"output_logits": True}, "no place"),
         ("a", {"close_at_limit": True}, "needs grammar="),
+        ("a", {"input_ids": torch.ones(1, 1)}, "does not go with prompts"),
+        (["a", "b"], {"cache": object(), "batch_size": 1}, "one batch"),
         ("a", {"temprature": 1}, "temprature"),
     ],
 )
@@ -255,3 +258,35 @@ def test_the_main_job_on_the_real_model(real_model, tokenizer):
     assert completion.valid and len(completion.parsed["story"]) >= 200
     assert MARK.detect(completion.content, tokenizer).p_value < 1e-4
     assert not GumbelWatermark(78).detect(completion.content, tokenizer).is_watermarked
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_model_whose_first_weights_are_offloaded(small, fast):
+    offloaded = accelerate.cpu_offload(copy.deepcopy(small), execution_device="cpu")
+    assert offloaded.device.type == "meta"
+    [expected] = generate(small, TOKENIZER, "Hi", max_new_tokens=9)
+    assert generate(offloaded, TOKENIZER, "Hi", max_new_tokens=9, fast=fast) == [expected]
+    text = "the work of the licensor"
+    assert MARK.detect(text, TOKENIZER, model=offloaded) == MARK.detect(text, TOKENIZER, model=small)
+
+
+def test_max_length_counts_each_prompt_alone(small):
+    completions = generate(small, TOKENIZER, ["#", "#" * 5], max_length=8)
+    assert [len(completion.token_ids) for completion in completions] == [7, 3]
+
+
+def test_an_assistant_with_another_tokenizer(small):
+    other = copy.copy(load_tokenizer("openai-community/gpt2"))
+    options = {
+        "grammar": Grammar.regex("[a-z]{12}"),
+        "assistant_model": tiny_model(other),
+        "assistant_tokenizer": other,
+    }
+    assert generate(small, TOKENIZER, "Hi", **options) == generate(small, TOKENIZER, "Hi", grammar=options["grammar"])
+
+
+def test_a_stream_does_not_repeat_itself_when_the_fast_loop_gives_up():
+    model = tiny_model(TOKENIZER, vocab_size=640)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits[..., :620])
+    deltas = stream(model, TOKENIZER, "Hi", grammar=Grammar.regex("The License is [0-9]"))
+    assert "".join(delta.content for delta in deltas)[:-1] == "The License is "

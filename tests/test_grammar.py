@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 import re
@@ -108,8 +109,9 @@ def test_other_rows_go_on_after_a_stop_string(model, tokenizer):
 
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("do_sample", [False, True])
-def test_the_grammar_overrules_an_earlier_ban_and_says_so(model, tokenizer, do_sample, fast):
-    options = {"min_new_tokens": 9, "do_sample": do_sample, "fast": fast}
+@pytest.mark.parametrize("ban", [{"min_new_tokens": 9}, {"suppress_tokens": list(range(3, 49152))}])
+def test_the_grammar_overrules_an_earlier_ban_and_says_so(model, tokenizer, ban, do_sample, fast):
+    options = {**ban, "do_sample": do_sample, "fast": fast}
     with pytest.warns(UserWarning, match="min_new_tokens"):
         [completion] = generate(model, tokenizer, "Hi", grammar=Grammar.regex("yes"), **options)
     assert (completion.content, completion.valid) == ("yes", True)
@@ -171,3 +173,15 @@ def test_the_real_model_writes_valid_json(real_model, tokenizer):
     [completion] = generate(real_model, tokenizer, chat("Is Paris a city? Answer in JSON."), grammar=SCHEMA)
     jsonschema.validate(completion.parsed, SCHEMA)
     assert json.loads(completion.content) == completion.parsed
+
+
+def test_a_number_cut_by_the_limit_is_not_valid(model, tokenizer):
+    options = {"logits_processor": [Script(tokenizer, "123456")], "max_new_tokens": 3}
+    [completion] = generate(model, tokenizer, "Hi", grammar=int, **options)
+    assert (completion.content, completion.valid) == ("123", False)
+
+
+def test_plug_ins_can_be_copied(model, tokenizer):
+    processors, criteria = [GrammarLogitsProcessor(tokenizer, SCHEMA)], [StopStringCriteria(tokenizer, "ok")]
+    expected = run(model, tokenizer, processors=processors, criteria=criteria)
+    assert run(model, tokenizer, processors=copy.deepcopy(processors), criteria=copy.deepcopy(criteria)) == expected

@@ -15,7 +15,7 @@ LAYERS = [
     {"reasoning"},
     {"history"},
     {"call"},
-    {"tokens", "kernels", "display"},
+    {"tokens", "kernels", "display", "devices"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -195,3 +195,8 @@ def test_a_budget_needs_a_format(tokenizer, smol3_tokenizer, smol3):
         ThinkingBudgetLogitsProcessor(smol3_tokenizer, -1)
     with pytest.warns(UserWarning, match="raw text"):
         smol3("a", "Once upon a time", thinking_budget=5)
+
+
+def test_a_lead_in_may_hold_the_closer(smol3):
+    completion = smol3("<think>" + " a" * 9, thinking_budget=2, thinking_lead_in="Time.\n</think>\n\n")
+    assert completion.reasoning == " a aTime.\n" and "think" not in completion.content

@@ -156,6 +156,7 @@ def test_a_cut_off_call_is_not_runnable(dialect):
         "",
         "a </tool_call> b <tool_call>",
         "</function></parameter> <parameter=days>x",
+        "end with </parameter></function></tool_call> ok",
         "</ifm|tool_call></ifm|tool_calls> <ifm|arg_key>",
     ],
 )
@@ -301,6 +302,11 @@ def test_bad_arguments(model, tokenizer):
 
     for options, message in [
         ({"tools": [undocumented]}, "docstring"),
+        ({"tools": [{"name": "f", "input_schema": {}}]}, "input_schema"),
+        (
+            {"tools": [{"name": "f", "parameters": {"additionalProperties": {}}}], "tool_format": "k2_xml"},
+            "free argument",
+        ),
         ({"tools": [NOW, NOW]}, "same name"),
         ({"tools": [NOW], "tool_choice": "later"}, "tool_choice must be"),
         ({"tools": [NOW], "tool_format": "yaml"}, "tool_format must be"),
@@ -325,3 +331,20 @@ def test_a_keyword_that_cannot_be_enforced_is_checked_afterwards():
     with pytest.warns(UserWarning, match="uniqueItems"):
         completion = complete("hermes", written("hermes", "f", tags=["a", "a"]), tools=tools)
     assert (completion.tool_calls, completion.valid) == ([], False)
+
+
+def test_a_stop_string_under_way_does_not_spoil_a_harmony_call():
+    text = "<|channel|>commentary<|message|>Let me check.<|end|><|start|>assistant" + written("harmony", "now")
+    completion = complete("harmony", text, stop=".\n\n")
+    assert (completion.content, completion.tool_calls) == ("Let me check.", [ToolCall("now", {})])
+
+
+def test_an_optional_argument_named_like_a_keyword():
+    tools = [{"name": "f", "parameters": {"properties": {"enum": {"type": "string", "nullable": True}}}}]
+    assert complete("hermes", written("hermes", "f", enum=None), tools=tools).tool_calls == [
+        ToolCall("f", {"enum": None})
+    ]
+
+
+def test_no_syntax_is_needed_if_nothing_may_be_called():
+    assert complete("auto", "Hello", tool_choice="none").content == "Hello"

@@ -2,10 +2,10 @@
 
 import multiprocessing
 import os
-import resource
-import sys
+import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import end_to_end
 import torch
@@ -21,6 +21,9 @@ def in_new_process(function, *arguments):
 
 
 def _peak(device, rows, constrained):
+    smol2(device), load_tokenizer(SMOL2)
+    if device.type == "cpu":
+        Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading
     torch.manual_seed(0)
     if constrained:
         end_to_end.ours(device, chats(INSTRUCTION, rows), grammar=SCHEMA, max_new_tokens=80)
@@ -28,10 +31,13 @@ def _peak(device, rows, constrained):
         end_to_end.plain(device, chats(INSTRUCTION, rows), max_new_tokens=80, min_new_tokens=80)
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def peak_memory(device):
+    if device.type == "cpu" and not Path("/proc/self/status").exists():
+        yield "Peak memory", "measured only on Linux or CUDA", "", ""
+        return
     for rows in (1, 8):
         ours, plain = (in_new_process(_peak, device, rows, constrained) for constrained in (True, False))
         yield (

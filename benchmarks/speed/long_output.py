@@ -12,7 +12,7 @@ from hf_ext.generation.reader import Limits, Reader
 from hf_ext.generation.request import Request
 
 LENGTH, EARLY, LATE = 10_000, slice(800, 1000), slice(9800, 10_000)
-GRAMMAR = {"type": "array", "items": {"type": "string", "maxLength": 30}}
+GRAMMAR = {"type": "array", "items": {"type": "string", "maxLength": 30}, "minItems": LENGTH}
 
 
 def growth_row(work, seconds):
@@ -28,8 +28,7 @@ def growth_row(work, seconds):
 def plug_ins(device):
     tokenizer = load_tokenizer(SMOL2)
     model = tiny_model(tokenizer, device)
-    closers = [i for i, text in enumerate(tokenizer.batch_decode([[i] for i in range(len(tokenizer))])) if "]" in text]
-    options = {"max_new_tokens": LENGTH, "suppress_tokens": closers, "do_sample": True}
+    options = {"max_new_tokens": LENGTH, "do_sample": True}
     grammar = hf_ext.GrammarLogitsProcessor(tokenizer, GRAMMAR)
     stops = hf_ext.StopStringCriteria(tokenizer, "never seen")
     timed = {

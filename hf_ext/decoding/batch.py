@@ -84,9 +84,8 @@ class Batch:
             word = int(mask.astype(bool).argmax())
             bits = int(mask[word]) & 0xFFFFFFFF
             token = 32 * word + bits.bit_length() - 1 if bits.bit_count() == 1 else token
-        if token in self._plan.eos_ids and self._plan.row_wise:
-            return None  # if min_new_tokens disagrees, the user should hear of it
-        return token if token is not None and get_bit(mask, token) else None
+        # Where another setting may disagree, the usual step finds out and tells the user.
+        return token if token is not None and get_bit(mask, token) and not self._plan.may_ban(token) else None
 
     def choose(self, rows: list[int], scores: torch.Tensor) -> list[int]:
         """Pick the next token of each of these rows from its logits."""

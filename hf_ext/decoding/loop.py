@@ -26,7 +26,7 @@ def fast_decode(
     near-ties; other calls give its distribution.
 
     Raises:
-        ValueError: before any work, with the reason, if the call needs transformers' own loop.
+        ValueError: with the reason, if the call needs transformers' own loop.
     """
     found = running()
     if found is None:
@@ -48,7 +48,7 @@ def fast_decode(
         if going and len(going) < len(active):
             runner.keep(going)
         active = [active[i] for i in going]
-        if call.streamer is not None:
+        if call.streamer is not None and (runner.started or not active):  # the first pass may still refuse
             settled = min(batch.ends[active]) if active else batch.ends.max()
             for position in range(streamed, settled):
                 call.streamer.put(

@@ -19,7 +19,7 @@ from hf_ext.watermark.picker import Picker
 
 
 class NotFast(ValueError):
-    """The call needs transformers' own loop. It is raised before any work is done."""
+    """The call needs transformers' own loop. It is raised before any token is streamed."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(
@@ -29,12 +29,13 @@ class NotFast(ValueError):
 
 
 # These look at one row at a time and keep no state, so any rows can be shown to them in any order.
+_MINIMUM_LENGTHS = (hf.MinLengthLogitsProcessor, hf.MinNewTokensLengthLogitsProcessor)
+_PENALTY = hf.RepetitionPenaltyLogitsProcessor
 _ROW_WISE = (
-    hf.MinLengthLogitsProcessor,
-    hf.MinNewTokensLengthLogitsProcessor,
+    *_MINIMUM_LENGTHS,
+    _PENALTY,
     hf.NoBadWordsLogitsProcessor,
     hf.NoRepeatNGramLogitsProcessor,
-    hf.RepetitionPenaltyLogitsProcessor,
     hf.SequenceBiasLogitsProcessor,
     hf.SuppressTokensLogitsProcessor,
 )
@@ -69,6 +70,13 @@ class Plan:
     eos_ids: set[int] = field(default_factory=set)
     stops: list[StopStringCriteria] = field(default_factory=list)
     clocks: list[Any] = field(default_factory=list)
+
+    def may_ban(self, token: int) -> bool:
+        """Whether one of the row-wise processors could ban this token."""
+        return any(
+            token in self.eos_ids if isinstance(processor, _MINIMUM_LENGTHS) else not isinstance(processor, _PENALTY)
+            for processor in self.row_wise
+        )
 
 
 def make_plan(model: Any, call: Call, processors: list[Any], criteria: list[Any], config: Any) -> Plan:

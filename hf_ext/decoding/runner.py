@@ -7,6 +7,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_ext.decoding.plan import NotFast
+from hf_ext.devices import input_device
 
 _CACHE_NAMES = ("cache", "past_key_values")  # renamed between supported releases
 # Rows with fewer tokens to feed are padded with masked slots. That is exact only where attention goes by
@@ -30,7 +31,7 @@ class Runner:
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._kwargs), "")
         self._cache = self._kwargs.pop(self._cache_name, None)
         self._slots = prompt
-        self._started = False
+        self.started = False
         self._check()
         kinds = {type(layer) for layer in self._cache.layers}
         # Some recurrent layers forget their state when given several tokens at once.
@@ -41,7 +42,7 @@ class Runner:
             and model.config._attn_implementation in ("eager", "sdpa")
             and self._positions is not None
         )
-        self._overhead = _OVERHEAD_CPU if model.device.type == "cpu" else _OVERHEAD_ACCELERATOR
+        self._overhead = _OVERHEAD_CPU if input_device(model).type == "cpu" else _OVERHEAD_ACCELERATOR
 
     def _check(self) -> None:
         config = self._model.config.get_text_config()
@@ -64,10 +65,10 @@ class Runner:
     def chunk_size(self, waiting: list[int]) -> int:
         """How many of their waiting tokens the rows should feed now. Those that have fewer feed all."""
         fewest = min(waiting)
-        if not self._several and self._started:
+        if not self._several and self.started:
             return 1
         room = self._max_length - self._slots.shape[1]  # gaps never grow the cache past an ordinary call's limit
-        if not self._gaps or not self._started or room <= fewest:
+        if not self._gaps or not self.started or room <= fewest:
             return fewest
         return max(
             {min(size, room) for size in waiting},
@@ -77,7 +78,7 @@ class Runner:
     def keep(self, rows: list[int]) -> None:
         """Let all other rows leave the batch."""
         index = self._send(rows)
-        if self._started:
+        if self.started:
             self._cache.reorder_cache(index)
         self._slots = self._slots[index]
         if self._mask is not None:
@@ -99,16 +100,16 @@ class Runner:
         inputs = {self._cache_name: self._cache, "attention_mask": self._mask, **self._kwargs}
         if self._positions is not None:
             following = self._positions[:, -1:] + real.cumsum(1).to(self._positions)
-            earlier = [] if self._started else [self._positions.expand(len(chunks), -1)]
+            earlier = [] if self.started else [self._positions.expand(len(chunks), -1)]
             self._positions = inputs["position_ids"] = torch.cat([*earlier, following], dim=1)
         inputs = self._model.prepare_inputs_for_generation(
             self._slots,
-            next_sequence_length=size if self._started else None,
-            is_first_iteration=not self._started,
+            next_sequence_length=size if self.started else None,
+            is_first_iteration=not self.started,
             **inputs,
         )
-        self._started = True
-        return self._model(**inputs, return_dict=True).logits[:, -1]
+        self.started = True
+        return self._model(**inputs, return_dict=True).logits[:, -1].to(self._slots.device)
 
     def _send(self, values: list[Any]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device="cpu").to(self._slots.device, non_blocking=True)

@@ -92,7 +92,7 @@ class Reader:
             return None
         if self._machine is not None:
             self._route(self._machine.feed(b"", final=True))
-        self._release(len(self._stop.held))
+        self._release(self._stop.flush())
         if self._calls is not None:
             self._calls.finish(by_eos)
         if self._stop.found is not None:
@@ -117,8 +117,10 @@ class Reader:
             if piece.section is Section.CONTENT:
                 self._unreleased.append(piece)
                 self._release(self._stop.feed(piece.data))
-            else:
-                self._write(piece)
+                continue
+            if piece.section is Section.RAW:
+                self._release(self._stop.flush())
+            self._write(piece)
         if self._calls is not None and self._machine is not None and self._machine.between_messages:
             self._calls.close_block(ended=False)
 
@@ -202,7 +204,8 @@ class Reader:
             return None
         if self._machine is not None and self._machine.thinking and self._answer_offset is None:
             raise ValueError("The reasoning never ended, so there is no answer.")
+        cut = self.finish_reason == "length" and not any(token in self._limits.eos_ids for token in self.token_ids[-1:])
         try:
-            return parse_answer(self._reading.grammar, self._vocabulary, self._answer)
+            return parse_answer(self._reading.grammar, self._vocabulary, self._answer, cut)
         except ValueError as problem:
             raise ValueError(f"The answer is not valid: {problem}") from problem

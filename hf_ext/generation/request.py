@@ -8,6 +8,7 @@ import torch
 
 from hf_ext.call import check_count, check_per_prompt
 from hf_ext.decoding import NotFast, fast_decode
+from hf_ext.devices import input_device
 from hf_ext.generation.prompts import encode_prompt, list_prompts
 from hf_ext.generation.reader import Limits, Prefixes, Reader, Reading
 from hf_ext.generation.settings import Settings
@@ -58,7 +59,7 @@ class Request:
                 raise ValueError("fast=True and custom_generate= each name a decoding loop. Pass one of them.")
             fast = False
         self._model, self._tokenizer, self._fast = model, tokenizer, fast
-        self.device: torch.device = model.device
+        self.device = input_device(model)
         self._vocabulary = vocabulary_of(tokenizer)
         self.settings = settings = Settings(model, tokenizer, generate_kwargs, watermark, stop)
         if settings.watermark is not None:
@@ -77,6 +78,8 @@ class Request:
             for i, prompt in enumerate(list_prompts(prompts))
         ]
         self.batches = settings.batches([len(prompt.ids) for prompt in self._prompts], batch_size)
+        if len(self.batches) > 1 and (settings["cache"] is not None or settings["past_key_values"] is not None):
+            raise ValueError("A cache of yours serves one batch, and these prompts need several. Leave it out.")
         self.rows = len(self._prompts) * settings.copies
         self._grammars = self._for_each_prompt("grammars", *read_grammars(grammar))
         no_stops: tuple[list[Stops], bool] = [()], False
@@ -113,7 +116,7 @@ class Request:
             dialect = toolbox.dialect(text)
             if dialect == "harmony" and not (machine and machine.markers.channels):
                 raise ValueError('Harmony tool calls are read from its channels. Pass reasoning="harmony".')
-            calls = CallReader(dialect, toolbox.callable, grammar is not None) if toolbox.callable else None
+            calls = CallReader(dialect, toolbox.callable, grammar is not None) if dialect and toolbox.callable else None
         return Reading(
             vocabulary=self._vocabulary,
             machine=machine,

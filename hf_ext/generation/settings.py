@@ -5,12 +5,14 @@ import warnings
 from typing import Any
 
 from hf_ext.call import check_count
+from hf_ext.devices import input_device
 from hf_ext.tokens import as_ids, model_eos_ids
 from hf_ext.watermark import GumbelWatermark
 
 _DEFAULT_NEW_TOKENS = 1024
 _BATCH_SIZE_CPU, _BATCH_SIZE_ACCELERATOR = 8, 32
 _NO_PLACE = ("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states")
+_MODEL_INPUTS = ("inputs", "input_ids", "inputs_embeds", "attention_mask", "decoder_input_ids", "token_healing")
 
 
 class Settings:
@@ -26,6 +28,11 @@ class Settings:
             if self.kwargs.get(name):
                 raise ValueError(f"A Completion has no place for {name}. Use model.generate() with our plug-ins.")
             self._turn_off(name, False)
+        for name in _MODEL_INPUTS:
+            if self[name] is not None and self[name] is not False:
+                raise ValueError(f"{name}= does not go with prompts. Use model.generate() with our plug-ins.")
+        if self["assistant_tokenizer"] is not None:
+            self.kwargs["tokenizer"] = tokenizer
         if self["cache_implementation"] == "paged":
             raise ValueError('Continuous batching ignores logits processors. Leave out cache_implementation="paged".')
 
@@ -78,7 +85,13 @@ class Settings:
     @property
     def batch_size(self) -> int:
         """The default. transformers drafts for one row only."""
-        return 1 if self.assisted else _BATCH_SIZE_CPU if self._model.device.type == "cpu" else _BATCH_SIZE_ACCELERATOR
+        return (
+            1
+            if self.assisted
+            else _BATCH_SIZE_CPU
+            if input_device(self._model).type == "cpu"
+            else _BATCH_SIZE_ACCELERATOR
+        )
 
     def room(self, prompt_length: int, name: str = "A prompt") -> int:
         """How many tokens fit in the model's context after a prompt. Raises if none do."""
@@ -99,13 +112,17 @@ class Settings:
         """Where the output begins in what `model.generate` returns."""
         return 1 if self._model.config.is_encoder_decoder else prompt_length
 
+    def _asked(self, prompt_length: int) -> int | None:
+        """The caller's own limit on new tokens, if they set one."""
+        if self._max_new_tokens is not None or self._max_length is None:
+            return self._max_new_tokens
+        if self._max_length <= self.start(prompt_length):
+            raise ValueError(f"max_length={self._max_length} leaves no room after the prompt. Use max_new_tokens.")
+        return self._max_length - self.start(prompt_length)
+
     def new_tokens(self, prompt_length: int) -> int:
         """The length limit of a batch padded to `prompt_length`."""
-        asked, room = self._max_new_tokens, self.room(prompt_length)
-        if asked is None and self._max_length is not None:
-            asked = self._max_length - self.start(prompt_length)
-            if asked < 1:
-                raise ValueError(f"max_length={self._max_length} leaves no room after the prompt. Use max_new_tokens.")
+        asked, room = self._asked(prompt_length), self.room(prompt_length)
         if asked is not None and room < asked:
             warnings.warn(f"The model's context leaves room for only {room} of {asked} new tokens.", stacklevel=2)
         return min(asked or self._default_limit, room)
@@ -117,9 +134,9 @@ class Settings:
         """
         batches: list[range] = []
         limits: list[int] = []
-        slack = 1.0 if self._max_new_tokens else 0.9
+        slack = 1.0 if self._max_new_tokens or self._max_length else 0.9
         for i, length in enumerate(prompt_lengths):
-            limits.append(min(self._max_new_tokens or self._default_limit, self.room(length, f"Prompt {i}")))
+            limits.append(min(self._asked(length) or self._default_limit, self.room(length, f"Prompt {i}")))
             joined = limits[batches[-1].start :] if batches else []
             if 0 < len(joined) <= size and min(joined) >= slack * max(joined):
                 batches[-1] = range(batches[-1].start, i + 1)

@@ -38,6 +38,9 @@ class Constraint:
         ending = Ending(vocabulary, len(vocabulary) + 1, [len(vocabulary)], ())
         GrammarRow(self, None, ()).fill(np.empty(ending.words, np.int32), ending)
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
 
 class Ending:
     """Which tokens end one call, as masks as wide as its scores.

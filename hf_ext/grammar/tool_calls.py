@@ -73,6 +73,8 @@ class _Writer:
         known = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
         if other := (tool.schema.keys() - known - ANNOTATIONS) | (set(required) - properties.keys()):
             raise GrammarError(f"An XML call cannot express {sorted(other)}: list each argument under properties.")
+        if not properties and tool.schema.get("additionalProperties", False) is not False:
+            raise GrammarError("An XML call cannot express free argument names: list each argument under properties.")
         qwen = self._dialect == "qwen_xml"
         parts = [literal(f"<function={tool.name}>\n") if qwen else f'{literal(tool.name)} "\\n"?']
         for key, schema in properties.items():

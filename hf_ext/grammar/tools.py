@@ -30,6 +30,9 @@ class Tool:
         if not self.name or any(char.isspace() or char in "<>" for char in self.name):
             raise ValueError(f"The tool name {self.name!r} must be one word, without < or >.")
         self.description = tool if "function" in tool else {"type": "function", "function": tool}
+        others = sorted(function.keys() - {"name", "description", "parameters", "return", "strict", "type"})
+        if others and "parameters" not in function:
+            raise ValueError(f'The tool {self.name!r} has {others} but no "parameters". Put its schema under that key.')
         parameters = function.get("parameters") or {"properties": {}}
         if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
             raise ValueError(f"The parameters of the tool {self.name!r} must be the JSON schema of an object.")
@@ -78,7 +81,12 @@ def _without_nullable(schema: Any) -> Any:
         return [_without_nullable(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    schema = {key: value if key in ("const", "enum") else _without_nullable(value) for key, value in schema.items()}
+    schema = dict(schema)
+    for key in schema.keys() & {"properties", "$defs", "definitions"}:
+        if isinstance(schema[key], dict):
+            schema[key] = {name: _without_nullable(value) for name, value in schema[key].items()}
+    for key in schema.keys() & {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}:
+        schema[key] = _without_nullable(schema[key])
     if schema.get("nullable") is True:
         del schema["nullable"]
         return {"anyOf": [schema, {"type": "null"}]}
@@ -125,10 +133,10 @@ class Toolbox:
     def guess_dialect(self, prompt: str = "") -> str | None:
         return self._format or infer_dialect(self._template, prompt)
 
-    def dialect(self, prompt: bytes) -> str:
-        """The syntax that the model will use after this prompt."""
+    def dialect(self, prompt: bytes) -> str | None:
+        """The syntax that the model will use after this prompt. It may be unknown only if nothing may be called."""
         dialect = self.guess_dialect(prompt.decode(errors="replace"))
-        if dialect is None:
+        if dialect is None and self.callable:
             raise ValueError(
                 "Neither the chat template nor the prompt shows a supported tool-call syntax. "
                 f"If the model has one, pass tool_format= one of {list(DIALECTS)}."

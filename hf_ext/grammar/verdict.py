@@ -10,14 +10,18 @@ from hf_ext.grammar.row import consume
 from hf_ext.tokens import Vocabulary
 
 
-def parse_answer(grammar: Grammar, vocabulary: Vocabulary, answer: Sequence[bytes | int]) -> Any:
+def parse_answer(grammar: Grammar, vocabulary: Vocabulary, answer: Sequence[bytes | int], cut: bool) -> Any:
     """Return the answer's value, or raise `ValueError` with the reason.
 
-    `answer` is runs of bytes, and the ids of special tokens, which a Lark grammar can ask for.
+    `answer` is runs of bytes, and the ids of special tokens, which a Lark grammar can ask for. `cut` says
+    that the length limit ended it.
     """
     text = b"".join(part for part in answer if isinstance(part, bytes)).decode()
     if grammar._schema is not None:
-        return grammar._schema.parse(text)
+        value = grammar._schema.parse(text)
+        if cut and text[-1].isdigit():
+            raise ValueError("the number may have had more digits")
+        return value
     matcher = engine.new_matcher(vocabulary, grammar._source)
     for kind, run in itertools.groupby(answer, key=type):
         parts: list[Any] = list(run)

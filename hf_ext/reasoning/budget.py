@@ -62,7 +62,8 @@ class BudgetRow:
         piece = self._vocabulary[token]
         self._machine.feed(piece)
         self._tail = (self._tail + piece)[-max(3, self._machine.markers.leading.longest) :]
-        self._closing = self._closing[1:] if self._closing[:1] == (token,) else ()
+        on_course = self._closing[:1] == (token,) and not self._machine.answering  # a lead-in may close it early
+        self._closing = self._closing[1:] if on_course else ()
         self._plan()
 
     def _plan(self) -> None:

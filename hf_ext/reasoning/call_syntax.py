@@ -119,7 +119,7 @@ def _argument(tool: Tool, key: str, text: str, tag: str | None = None) -> tuple[
     return key, next(iter([value for value in permitted if type(value) in kinds] or permitted), text)
 
 
-def _qwen_xml_call(cursor: _Cursor, tools: Tools) -> ToolCall:
+def _qwen_xml_call(cursor: _Cursor, tools: Tools, ended: bool) -> ToolCall:
     tool = _tool(cursor.expect(r"<function=([^>]*)>", "<function=...>")[1], tools)
     arguments = []
     while key := cursor.maybe(r"<parameter=([^>]*)>"):
@@ -128,6 +128,8 @@ def _qwen_xml_call(cursor: _Cursor, tools: Tools) -> ToolCall:
         follows = r"(?=\s*(?:<parameter=|</function>))"
         rest = cursor.text[cursor.at :]
         value = re.match(rf"\n(.*?)\n(?:</parameter>{follows}|(?=<parameter=))", rest, re.DOTALL)
+        if value is None and rest.startswith("\n") and not ended:
+            raise BadCall("</parameter> is missing")  # it may yet come on a line of its own
         if value is None or value[0].endswith("</parameter>\n"):
             value = re.match(rf"\n?(.*?)\n?(?:</parameter>{follows}|(?=<parameter=))", rest, re.DOTALL)
         if value is None:
@@ -177,7 +179,7 @@ def parse_block(dialect: str, text: str, tools: Tools, ended: bool) -> tuple[lis
         calls = [_call(_tool(recipient[1], tools), cursor.json())]
         cursor.expect(rf"<\|(?:call|end|return)\|>{excuse}", "<|call|>")
     elif cursor.maybe("<tool_call>"):
-        calls = [(_json_call if dialect == "hermes" else _qwen_xml_call)(cursor, tools)]
+        calls = [_json_call(cursor, tools) if dialect == "hermes" else _qwen_xml_call(cursor, tools, ended)]
         cursor.expect(f"</tool_call>{excuse}", "</tool_call>")
     else:
         cursor.expect(r"<ifm\|tool_calls>", "the opening marker")

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Self
 
-from hf_ext.reasoning.machine import Machine, content_of
+from hf_ext.reasoning.machine import Machine, Piece, Section
 from hf_ext.tokens import Scanner, Vocabulary
 
 StopArgument = str | Sequence[str] | Sequence[Sequence[str]]
@@ -56,6 +56,11 @@ class StopFinder:
         self.held = data[clear:] if self.found is None else b""
         return clear
 
+    def flush(self) -> int:
+        """End this stretch of the answer, and return how many bytes were held."""
+        held, self.held = self.held, b""
+        return len(held)
+
 
 class StopRow:
     """Whether one row's answer holds a stop string yet."""
@@ -68,8 +73,12 @@ class StopRow:
         return self._finder.found is not None
 
     def feed(self, token: int) -> None:
-        piece = self._vocabulary[token]
-        self._finder.feed(piece if self._machine is None else content_of(self._machine.feed(piece)))
+        data = self._vocabulary[token]
+        for piece in [Piece(Section.CONTENT, 0, data)] if self._machine is None else self._machine.feed(data):
+            if piece.section is Section.CONTENT:
+                self._finder.feed(piece.data)
+            elif piece.section is Section.RAW:
+                self._finder.flush()
 
     def copy(self) -> Self:
         clone = copy.copy(self)

@@ -38,6 +38,9 @@ class Vocabulary:
         self._derived: dict[object, Any] = {}
         self._lock = threading.RLock()
 
+    def __deepcopy__(self, memo: object) -> "Vocabulary":
+        return self
+
     def __len__(self) -> int:
         return len(self.pieces)
 

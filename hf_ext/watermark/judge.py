@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hf_ext.devices import input_device
 from hf_ext.tokens import as_ids
 from hf_ext.watermark.reading import Reading
 
@@ -83,7 +84,7 @@ def _windows(length: int, size: int) -> Iterator[tuple[int, int, int]]:
 
 
 def _judge_window(model: Any, window: list[int], targets: np.ndarray, lineup: Lineup, rows: slice) -> None:
-    ids = torch.tensor([window], device=model.device)
+    ids = torch.tensor([window], device=input_device(model))
     logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
     at = torch.from_numpy(targets).to(logits.device)
     observed = ids[0].to(logits.device)[at, None]
