@@ -67,13 +67,14 @@ def grammar(device):
     processor, new_peer = GrammarLogitsProcessor(tokenizer, schema), xgrammar_factory(tokenizer, schema)
     for rows in (1, 32):
         means = []
-        for _ in range(6):
+        for _ in range(12 if rows == 1 else 6):
             ours, theirs = Timed(processor), Timed(new_peer())
 
             def both(ids, scores, ours=ours, theirs=theirs):
                 scores[:, script[ids.shape[1] - 1]] += 100
-                theirs(ids, scores.clone())  # it works in place
-                return ours(ids, scores.clone())
+                for side in (ours, theirs) if ids.shape[1] % 2 else (theirs, ours):
+                    side(ids, scores.clone())  # XGrammar works in place
+                return scores
 
             prompt = torch.ones(rows, 1, dtype=torch.long, device=device)
             output = model.generate(prompt, logits_processor=[both], max_new_tokens=99)

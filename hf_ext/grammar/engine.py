@@ -22,6 +22,9 @@ _LIMITS = LLParserLimits(
     max_grammar_size=2_000_000,
     verbose_errors=False,  # they would quote the generated text
 )
+# Sets of tokens that llguidance allows whole, unexamined, wherever it can. Its defaults, and two more lengths
+# for strings that near their maxLength.
+_SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{size}}}' for size in (6, 10, 16, 30, ""))]
 MAX_SOURCE = 16_000_000
 SURELY_SMALL = 50_000  # characters of a grammar that is far from every limit of size
 _REHEARSED_BYTES = 32
@@ -115,7 +118,7 @@ class _Tokens:
 
 def tokenizer_for(vocabulary: Vocabulary) -> LLTokenizer:
     """Slow: call it through `vocabulary.derived`."""
-    return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)))
+    return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)), slices=_SLICES)
 
 
 def new_matcher(vocabulary: Vocabulary, source: str) -> LLMatcher:

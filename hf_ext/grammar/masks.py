@@ -44,7 +44,7 @@ class Masks:
         """Warn once if the grammar overruled another processor. Off the CPU that is a step late, to save a wait."""
         if self._warned or not self._strict:
             return
-        latest = starved.to("cpu", non_blocking=True), [row.bound for row in rows]
+        latest = starved if starved.is_cpu else starved.to("cpu", non_blocking=True), [row.bound for row in rows]
         ready, self._unread = (latest, None) if starved.is_cpu else (self._unread, latest)
         if ready is not None and any(flag and live for flag, live in zip(ready[0].tolist(), ready[1], strict=True)):
             self._warned = True

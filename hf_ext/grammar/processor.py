@@ -125,9 +125,10 @@ class GrammarLogitsProcessor(LogitsProcessor):
         masks = self._masks(call, scores.shape[1])
         rows = row_states(self, call, input_ids)
         mask = np.empty((len(rows), masks.ending.words), np.int32)
-        for row, words in zip(rows, mask, strict=True):
-            masks.fill(row, words)
+        for r, row in enumerate(rows):
+            masks.fill(row, mask[r])
         scores = masks.share_eos(scores, rows, mask)
-        scores, starved = apply_mask(scores, torch.from_numpy(mask).to(scores.device, non_blocking=True))
+        words = torch.from_numpy(mask)
+        scores, starved = apply_mask(scores, words if scores.is_cpu else words.to(scores.device, non_blocking=True))
         masks.report(starved, rows)
         return scores

@@ -17,8 +17,8 @@ _KEPT_MASKS = 64
 
 def set_bit(mask: np.ndarray, token: int, value: bool = True) -> None:
     """Change one token's bit in an int32 mask."""
-    view = mask.view(np.uint8)
-    view[token >> 3] = view[token >> 3] & (255 ^ 1 << (token & 7)) | value << (token & 7)
+    view = mask.data.cast("B")
+    view[token >> 3] = view[token >> 3] & (255 ^ 1 << (token & 7)) | bool(value) << (token & 7)
 
 
 def get_bit(mask: np.ndarray, token: int) -> bool:
@@ -115,6 +115,7 @@ class GrammarRow:
         self.machine = machine
         self._may_call = may_call  # whether a channel format's tool message may stand in for the answer
         self._answered = False
+        self._forced: list[int] = []  # the rest of a run of forced tokens, whose masks need no engine
         self._ends = ends
         self.bound = True
         self.forbidden: int | None = None
@@ -136,6 +137,7 @@ class GrammarRow:
         if not plain and not content:
             return
         self._answered = True
+        self._forced = self._forced[1:] if self._forced[:1] == [token] else []
         taken = bool(content) and content == piece and self.matcher.try_consume_tokens([token]) == 1
         if not taken and (plain or not consume(self.matcher, self.vocabulary, content)):
             _check(self.matcher)
@@ -147,6 +149,11 @@ class GrammarRow:
             mask[:] = ending.eos_mask
             return
         if self.machine is None or self.machine.plain:
+            self._forced = self._forced or self.matcher.compute_ff_tokens()
+            if self._forced and get_bit(ending.text_mask, self._forced[0]):
+                mask.fill(0)
+                set_bit(mask, self._forced[0])
+                return
             may_end = self._fill_from(self.matcher, mask)
         elif self._answered or len(self.machine.held) > 64:
             may_end = self._fill_near_markers(self.machine, mask)

@@ -4,6 +4,7 @@
 imported on first use. No kernel changes its inputs or waits for the device.
 """
 
+import functools
 import warnings
 from importlib import import_module
 from typing import Any
@@ -18,9 +19,14 @@ __all__ = ["LAST_RESORT", "NoiseRule", "Truncation", "apply_mask", "keyed_pick",
 _triton_failed = False
 
 
+@functools.cache
+def _cpu() -> Any:
+    return import_module("hf_ext.kernels.cpu")
+
+
 def _run(name: str, tensor: torch.Tensor, *arguments: Any) -> Any:
     if tensor.is_cpu:
-        return getattr(import_module("hf_ext.kernels.cpu"), name)(tensor, *arguments)
+        return getattr(_cpu(), name)(tensor, *arguments)
     if tensor.is_cuda and not _triton_failed:
         return _run_triton(name, tensor, *arguments)
     return getattr(reference, name)(tensor, *arguments)

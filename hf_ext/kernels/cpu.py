@@ -231,7 +231,9 @@ def _sample(scores: _Array, mask: _Array, settings: Any, streams: _Array, tokens
 
 
 def _array(tensor: torch.Tensor, dtype: torch.dtype) -> _Array:
-    return np.ascontiguousarray((tensor if tensor.dtype is dtype else tensor.to(dtype)).numpy(force=True))
+    if tensor.dtype is not dtype or tensor.requires_grad:
+        tensor = tensor.detach().to(dtype)
+    return np.ascontiguousarray(tensor.numpy())
 
 
 def noise_streams(ids: torch.Tensor, ends: torch.Tensor, labels: torch.Tensor, rule: NoiseRule) -> torch.Tensor:
@@ -250,7 +252,8 @@ def keyed_pick(scores: torch.Tensor, streams: torch.Tensor) -> torch.Tensor:
 def apply_mask(scores: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     out, starved = np.empty(scores.shape, np.float32), np.empty(len(scores), bool)
     _apply_mask(_array(scores, torch.float32), _array(mask, torch.int32), out, starved)
-    return torch.from_numpy(out).to(scores.dtype), torch.from_numpy(starved)
+    masked = torch.from_numpy(out)
+    return masked if scores.dtype is masked.dtype else masked.to(scores.dtype), torch.from_numpy(starved)
 
 
 def sample(
