@@ -6,6 +6,7 @@ import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import end_to_end
 import torch
@@ -48,20 +49,22 @@ def peak_memory(device):
         )
 
 
-def _first_call(device, cache):
-    os.environ["NUMBA_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cache
+def _first_call(device):
     smol2(device), load_tokenizer(SMOL2)
     end_to_end.plain(device, chats(INSTRUCTION, 1), max_new_tokens=2)
     seconds = []
     for _ in range(2):
         torch.manual_seed(0)
         start = clock()
-        end_to_end.ours(device, chats(INSTRUCTION, 1), grammar=SCHEMA, stop="\n\n", max_new_tokens=8)
+        end_to_end.ours(device, chats(INSTRUCTION, 1), grammar=SCHEMA, stop="\n\n", max_new_tokens=16)
         seconds.append(clock() - start)
     return seconds[0] - seconds[1]
 
 
 def first_call(device):
-    with tempfile.TemporaryDirectory() as cache:
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, NUMBA_CACHE_DIR=cache, TRITON_CACHE_DIR=cache),
+    ):
         for work in ("First call ever, extra time", "First call of a later process, extra time"):
-            yield work, f"{in_new_process(_first_call, device, cache):.1f} s", "", ""
+            yield work, f"{in_new_process(_first_call, device):.1f} s", "", ""
