@@ -444,7 +444,7 @@ def test_the_key_reaches_no_file(tmp_path, option, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_tokens": 5}, "max_tokens"),
+        ({"max_new_token": 5}, "max_new_token"),
         ({"do_sample": True, "temperature": 0.0}, "temperature"),
         ({"num_return_sequences": 2}, "num_return_sequences"),
         ({"fast": True, "num_beams": 2}, "beam search"),

@@ -138,7 +138,8 @@ def _answer(task: Task, prompt: str) -> None:
     if completion.valid is False:
         _fail(completion.error)
     if completion.finish_reason == "length":
-        typer.echo("warning: The output reached its length limit. --max-new-tokens raises it.", err=True)
+        still = ", and is still valid" if completion.valid else ""
+        typer.echo(f"warning: The output reached its length limit{still}. --max-new-tokens raises it.", err=True)
 
 
 def _answer_file(task: Task, source: str, target: str, batch_size: int | None) -> None:

@@ -12,6 +12,7 @@ from hf_ext.watermark import GumbelWatermark
 _DEFAULT_NEW_TOKENS = 1024
 _BATCH_SIZE_CPU, _BATCH_SIZE_ACCELERATOR = 8, 32
 _NO_PLACE = ("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states")
+_OTHER_SPELLINGS = {"schema": "grammar=", "max_tokens": "max_new_tokens=", "seed": "torch.manual_seed()"}
 _MODEL_INPUTS = ("inputs", "input_ids", "inputs_embeds", "attention_mask", "decoder_input_ids", "token_healing")
 
 
@@ -28,6 +29,8 @@ class Settings:
             if self.kwargs.get(name):
                 raise ValueError(f"A Completion has no place for {name}. Use model.generate() with our plug-ins.")
             self._turn_off(name, False)
+        for name in _OTHER_SPELLINGS.keys() & given.keys():
+            raise ValueError(f"There is no option {name}=. Use {_OTHER_SPELLINGS[name]}.")
         for name in _MODEL_INPUTS:
             if self[name] is not None and self[name] is not False:
                 raise ValueError(f"{name}= does not go with prompts. Use model.generate() with our plug-ins.")
