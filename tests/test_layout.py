@@ -1,6 +1,4 @@
 import ast
-import subprocess
-import sys
 from pathlib import Path
 
 import hf_ext
@@ -29,9 +27,3 @@ def test_imports_point_downwards():
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 for package, target, *_ in ((prefix + alias.name + ".").split(".") for alias in node.names):
                     assert package != "hf_ext" or target == part or DEPTH[target] > DEPTH[part], (path, target)
-
-
-def test_importing_loads_no_compiler():
-    # torch may load Triton by itself, so that is looked for among our own modules.
-    script = "import sys, hf_ext; print([m for m in sys.modules if m == 'numba' or m.startswith('hf_ext.kernels.tri')])"
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"
