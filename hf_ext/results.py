@@ -114,6 +114,8 @@ class Completion:
         top_logprobs: For each of them, the likeliest ids with their log-probabilities, best first.
         confidence: With `logprobs=` and a JSON grammar, a probability for each leaf value, by JSON pointer.
         quotes: Where each `Quote` stands in its source, as `(start, end)` in characters, by JSON pointer.
+        overruled: The JSON pointers of the values that a bound cut short or forced, or that were ended as runaways.
+            They fit the schema, but they are not what the model wanted to write.
 
     Example:
         >>> from hf_ext import generate
@@ -136,6 +138,7 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     confidence: dict[str, float] | None = field(default=None, repr=False)
     quotes: dict[str, tuple[int, int]] | None = field(default=None, repr=False)
+    overruled: list[str] = field(default_factory=list, repr=False)
     _source: str = field(default="", repr=False, compare=False, kw_only=True)  # of the quotes
     # The answer with its calls as text, where the chat template would not render `tool_calls`.
     _verbatim: str | None = field(default=None, repr=False, compare=False, kw_only=True)
@@ -152,6 +155,7 @@ class Completion:
         verdict = {None: None, True: "valid", False: f"not valid: {self.error}"}[self.valid]
         calls = [(call.name, call.arguments) for call in self.tool_calls]
         notes = [f"{len(self.token_ids)} tokens", ending, verdict]
+        notes += [f"overruled: {pointer or 'the value'}" for pointer in self.overruled]
         if self.confidence:
             pointer = min(self.confidence, key=self.confidence.__getitem__)
             notes.append(f"least sure of {pointer or 'the value'}: {self.confidence[pointer]:.0%}")

@@ -9,6 +9,7 @@ LAYERS = [
     {"__init__", "__main__"},
     {"cli"},
     {"jobs", "trainer"},
+    {"extraction"},
     {"api"},
     {"engine"},
     {"plugins"},
@@ -19,7 +20,7 @@ LAYERS = [
     {"grammar", "watermark"},
     {"reasoning"},
     {"results", "frame"},
-    {"tokens", "kernels", "display", "devices", "checks"},
+    {"tokens", "sources", "kernels", "display", "devices", "checks", "extras"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -10,7 +10,8 @@ from support import batching, ids_of, passes_of, small_tokenizer, tiny_model
 from transformers import T5Config, T5ForConditionalGeneration
 
 from hf_ext import Grammar, GrammarLogitsProcessor, GumbelWatermark, PrefixCache, generate, stream
-from hf_ext.sequence.confidence import leaves
+from hf_ext.grammar.schema.spans import pointer_of
+from hf_ext.sequence.nesting import leaves
 
 TOKENIZER = small_tokenizer()
 MODEL = tiny_model(TOKENIZER)
@@ -104,7 +105,7 @@ def test_bad_counts(options, message):
 def test_leaves_are_found_by_pointer():
     value = {"a/b": [1.5, 'x"]', {"~": None}, [], {}], "": {"é": True}}
     text = json.dumps(value, indent=1, ensure_ascii=False).encode()
-    found = {pointer: json.loads(text[start:end]) for pointer, start, end in leaves(text)}
+    found = {pointer_of(path): json.loads(text[start:end]) for path, start, end in leaves(text)}
     assert found == {"/a~1b/0": 1.5, "/a~1b/1": 'x"]', "/a~1b/2/~0": None, "/a~1b/3": [], "/a~1b/4": {}, "//é": True}
 
 

@@ -103,7 +103,7 @@ def test_wrappers_give_their_schema(wrapper):
 
 def test_only_a_dict_without_keywords_warns():
     with pytest.warns(UserWarning, match="no keyword 'name'"):
-        Grammar.json({"name": "string", "description": "string"})
+        Grammar.json({"name": "Order", "description": "Anything."})
     with pytest.raises(GrammarError, match="type"):
         Grammar.json({"type": "json_schema", "name": "a"})
     with warnings.catch_warnings(action="error"):

@@ -1,7 +1,7 @@
-"""A quote is exactly a span of its source: every span is possible, and nothing else."""
+"""A quote is exactly a span of its source, in whole words: every such span is possible, and nothing else."""
 
 import json
-import random
+import re
 from typing import Annotated
 
 import pytest
@@ -34,10 +34,12 @@ def at(value, pointer):
 
 
 def test_the_language_is_the_spans():
-    source, rng = source_of(Grammar.json(QUOTE | {"maxLength": 6}, source=SOURCE)), random.Random(0)
-    spans = [SOURCE[start : start + size] for start in range(len(SOURCE)) for size in (0, 1, 2, 6, 7)]
-    for text in spans + ["".join(rng.sample(SOURCE, 2)) for _ in range(60)]:
-        assert matchers.accepts(source, json.dumps(text, ensure_ascii=False)) == (0 < len(text) <= 6 and text in SOURCE)
+    source = source_of(Grammar.json(QUOTE | {"maxLength": 6}, source=SOURCE))
+    edges = [at for at in range(len(SOURCE) + 1) if not re.fullmatch("[a-zH0-9]{2}", SOURCE[max(0, at - 1) : at + 1])]
+    spans = {text for a in edges for b in edges if 0 < len(text := SOURCE[a:b]) <= 6 and text == text.strip()}
+    spans |= {re.sub(r"\s", " ", text) for text in spans}
+    for text in {SOURCE[start : start + size] for start in range(len(SOURCE)) for size in range(8)} | spans:
+        assert matchers.accepts(source, json.dumps(text, ensure_ascii=False)) == (text in spans), text
     assert not any(matchers.accepts(source, text) for text in ('"n"', '"u0001"', '"\\"'))  # parts of escapes
 
 
@@ -129,7 +131,9 @@ def test_tool_arguments(syntax):
 def test_a_string_that_is_not_in_the_source_is_not_valid():
     with pytest.raises(ValueError, match="'/many/1' is not in the source"):
         find_spans(
-            schema_of(Grammar.json(Facts)).root, {"first": "abc", "maybe": None, "many": ["a", "z"], "own": "z"}, "abc"
+            schema_of(Grammar.json(Facts)).root,
+            {"first": "abc", "maybe": None, "many": ["abc", "z"], "own": "z"},
+            "abc",
         )
 
 

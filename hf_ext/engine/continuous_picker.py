@@ -63,6 +63,7 @@ class ContinuousPicker(ContinuousBatchingLogitsProcessor):
         self._number_endings = self._masks.new_zeros(3, *self._masks.shape)
         self._temperatures = torch.ones(lines, 1, device=device)
         self._starved = torch.zeros(lines, dtype=torch.bool, device=device)
+        self._likeliest = torch.zeros(lines, dtype=torch.long, device=device)
         self._surprisals = torch.zeros(lines, device=device) if variety else None
         # For each score: the early bias, the repetition penalty and the late bias.
         adjusts = any(sampling.adjusts_scores for sampling in samplings)
@@ -70,6 +71,7 @@ class ContinuousPicker(ContinuousBatchingLogitsProcessor):
         self._logprobs = torch.zeros(lines, 2 + (self._alternatives or 0), device=device)
         self._scored_ids = torch.zeros_like(self._logprobs[:, 1:], dtype=torch.long)
         self._unscored: dict[int, Pick] = {}
+        self._unnoted: dict[int, Pick] = {}
         self._unchecked: dict[int, Pick] = {}
         self._began: weakref.WeakKeyDictionary[Row, float] = weakref.WeakKeyDictionary()
         self._starved_picks = StarvedPicks()
@@ -95,9 +97,19 @@ class ContinuousPicker(ContinuousBatchingLogitsProcessor):
         while not row.finished and row.length - row.start < len(generated):
             if row.scores is not None and len(row.scores) <= row.length - row.start:
                 self._collect_scores()
+            if any(pick.row is row and len(pick.tokens) == row.length for pick in self._unnoted.values()):
+                self._note_likeliest()
             row.append(generated[row.length - row.start])
             row.check_clock(began)
         return row
+
+    def _note_likeliest(self) -> None:
+        """Those of the last step's picks, once, before the rows get their tokens."""
+        if picks := self._unnoted:
+            tokens, self._unnoted = self._likeliest.tolist(), {}
+            for line, pick in picks.items():
+                if len(pick.tokens) == pick.row.length:
+                    pick.row.note_likeliest(tokens[line])
 
     def _collect_scores(self) -> None:
         """Those of the last step's picks. A pick that the manager makes again replaces its score."""
@@ -123,6 +135,7 @@ class ContinuousPicker(ContinuousBatchingLogitsProcessor):
             with self._lock:
                 self.check_last_step()
                 self._count_surprisals()
+                self._note_likeliest()
                 self._collect_scores()
                 return self._prepare([future.state for future in requests_with_new_token])
         except BaseException as error:
@@ -166,6 +179,7 @@ class ContinuousPicker(ContinuousBatchingLogitsProcessor):
             self._adjustments[:, :count].copy_(self._host_adjustments(picks, count))
         self._starved.copy_(torch.zeros(len(self._starved), dtype=torch.bool))
         self._unchecked = picks
+        self._unnoted = {line: pick for line, pick in picks.items() if pick.watched}
         self._unscored = {line: pick for line, pick in picks.items() if pick.row.scores is not None}
         return torch.tensor(lines, dtype=torch.int32)
 
@@ -199,6 +213,7 @@ class ContinuousPicker(ContinuousBatchingLogitsProcessor):
             scores = penalise(scores + early, penalties) + late
         for number, ends in enumerate(self._endings):
             scores = share_eos(scores, plans[:, 2] == number, ends)
+        self._likeliest[lines] = scores.argmax(1)
         masked, starved = kernels.apply_mask(scores, end_numbers(scores, masks, self._number_endings[:, lines]))
         tokens = torch.where(plans[:, 0] == _GIVEN, plans[:, 1], masked.argmax(1))
         for number, cut_offs in enumerate(self._cut_offs):

@@ -48,7 +48,8 @@ class Pick(NamedTuple):
     bound: bool
     number_part: NumberPart
     free: int  # how many of the last tokens were chosen, and not forced
-    forced: int | None  # the only token possible, in a row that is scored
+    forced: int | None  # the only token possible, if its scores are needed all the same
+    watched: bool  # whether the row wants to know the likeliest token, allowed or not
 
 
 class Row:
@@ -56,6 +57,7 @@ class Row:
 
     Samples of one prompt share a `position`. Earlier `sequences` take precedence: there are several only for plug-ins.
     A row that is scored needs logits for its forced tokens too, so it does not jump over them: they are drafted.
+    So is a token that only a schema's bound forces.
     """
 
     def __init__(self, index: int, position: int, prompt: list[int], sequences: list[Sequence], rules: Rules) -> None:
@@ -87,7 +89,13 @@ class Row:
     def pick(self) -> Pick:
         bound = any(sequence.bound for sequence in self._sequences)
         number_part = max((sequence.number_part for sequence in self._sequences), default=NumberPart.NONE)
-        return Pick(self, self.tokens, self._mask, bound, number_part, self._free, self._next)
+        watched = any(sequence.watches for sequence in self._sequences)
+        return Pick(self, self.tokens, self._mask, bound, number_part, self._free, self._next, watched)
+
+    def note_likeliest(self, token: int) -> bool:
+        """Call it before the pick is appended. True if the mask has overruled the model in a value."""
+        mask = self._mask
+        return mask is not None and sum(sequence.note_likeliest(token, mask) for sequence in self._sequences) > 0
 
     def fork(self) -> Self:
         """A copy for a draft. It writes beyond this row's tokens in the same buffer, so it lasts for one step."""
@@ -124,10 +132,12 @@ class Row:
 
     def _jump(self) -> int | None:
         """The token to append without a pick, if there is one."""
-        if self.scores is None:
-            return self._forced()
-        self._next = self._forced()
-        return None
+        token = self._forced()
+        needs_scores = token is not None and (
+            self.scores is not None or any(sequence.may_overrule(token) for sequence in self._sequences)
+        )
+        self._next = token if needs_scores else None
+        return None if needs_scores else token
 
     def _forced(self) -> int | None:
         """Fill the mask, and return the next token if no scores could change it."""

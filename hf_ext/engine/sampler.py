@@ -13,7 +13,7 @@ from hf_ext.devices import send
 from hf_ext.engine.logprobs import allowed_mass, gather_scores, read_scores
 from hf_ext.engine.row import Pick
 from hf_ext.results import TokenScore
-from hf_ext.sequence.masks import may_end, send_masks, share_eos, stack
+from hf_ext.sequence.masks import argmax, may_end, send_masks, share_eos, stack
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -21,6 +21,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 class Outcome(NamedTuple):
     token: int
     starved: bool  # no token that the pick allows had a finite score
+    likeliest: int  # before the mask, if the pick is watched
     surprisal: float  # 0 unless the row is in its watermark's opening
     score: TokenScore | None = None
 
@@ -52,6 +53,7 @@ def _choose(picks: list[Pick], logits: torch.Tensor) -> list[Outcome]:
         group = [picks[i] for i in members]
         part = scores if len(group) == len(picks) else scores[send(np.array(members), device)]
         masks, mask = [pick.mask for pick in group], None
+        likeliest = argmax(part) if any(pick.watched for pick in group) else None
         if any(mask is not None for mask in masks):
             mask = send_masks(part, masks, [pick.number_part for pick in group], group[0].row.rules.ends)
         if truncation is not None:
@@ -68,18 +70,18 @@ def _choose(picks: list[Pick], logits: torch.Tensor) -> list[Outcome]:
                 openings += [members[i] for i in opening]
         elif mask is not None:
             part, starved = kernels.apply_mask(part, mask)
-            tokens = _argmax(part)
+            tokens = argmax(part)
         else:
-            tokens = _argmax(part)
+            tokens = argmax(part)
             starved = torch.zeros_like(tokens)
-        results.append(torch.stack([tokens, starved]))
+        results.append(torch.stack([tokens, starved, tokens if likeliest is None else likeliest]))
         order += members
     joined = torch.cat(results, dim=1).view(-1)
     on_host = (torch.cat([joined, *surprisals]) if surprisals else joined).cpu().numpy()  # the step's only wait
-    chosen, flags = on_host[: len(joined)].reshape(2, -1)[:, np.argsort(order)]
+    chosen, flags, wanted = on_host[: len(joined)].reshape(3, -1)[:, np.argsort(order)]
     spent = np.zeros(len(picks))
     spent[openings] = on_host[len(joined) :].astype(np.int32).view(np.float32)
-    return list(map(Outcome, chosen.tolist(), flags.astype(bool).tolist(), spent.tolist()))
+    return list(map(Outcome, chosen.tolist(), flags.astype(bool).tolist(), wanted.tolist(), spent.tolist()))
 
 
 def noise_of(picks: list[Pick]) -> np.ndarray:
@@ -100,10 +102,6 @@ def _groups(picks: list[Pick], key: Callable[[Pick], _Key]) -> dict[_Key, list[i
     for i, pick in enumerate(picks):
         groups[key(pick)].append(i)
     return groups
-
-
-def _argmax(scores: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)  # numpy's is faster
 
 
 def _adjusted(picks: list[Pick], scores: torch.Tensor) -> torch.Tensor:

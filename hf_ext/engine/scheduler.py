@@ -11,7 +11,7 @@ import torch
 from hf_ext.engine.drafts import Drafter
 from hf_ext.engine.row import Pick, Row
 from hf_ext.engine.sampler import Outcome, choose
-from hf_ext.sequence.masks import warn_overruled
+from hf_ext.sequence.masks import warn_starved
 
 
 class Chunk(NamedTuple):
@@ -46,7 +46,7 @@ class StarvedPicks:
             raise RuntimeError("Every score of a row is NaN or -inf. Check the model's dtype and the banned tokens.")
         if pick.bound and not self._warned:
             self._warned = True
-            warn_overruled()
+            warn_starved()
 
 
 class Scheduler:
@@ -100,20 +100,22 @@ class Scheduler:
     def _accept(self, chunk: Chunk, outcomes: list[Outcome]) -> None:
         """Append the picks up to the first that differs from the draft, and rewind to that one.
 
-        The end of a watermark's opening also ends the draft, since the later picks were made without the key.
+        The end of a watermark's opening also ends the draft, since the later picks were made without the key. So does
+        an overruled value, after which the masks may differ.
         """
         row, first = chunk.row, chunk.row.fed - len(chunk.tokens)
         in_opening = row.in_opening
-        for pick, (token, starved, surprisal, score) in zip(chunk.picks, outcomes, strict=True):
+        for pick, (token, starved, likeliest, surprisal, score) in zip(chunk.picks, outcomes, strict=True):
             if starved:
                 self._starved_picks.report(pick)
             if self._drafter is not None:
                 self._drafter.record(row, pick, token)
             if row.scores is not None and score is not None:
                 row.scores.append(score)
+            overruled = row.note_likeliest(likeliest)
             row.append(token)
             row.nats_left -= surprisal
             as_drafted = len(pick.tokens) < row.fed and token == chunk.tokens[len(pick.tokens) - first]
-            if not as_drafted or row.in_opening != in_opening:
+            if not as_drafted or overruled or row.in_opening != in_opening:
                 row.fed = len(pick.tokens)
                 return

@@ -44,6 +44,11 @@ class Constraint:
         ends = EosMasks(vocabulary, len(vocabulary) + 1, [len(vocabulary)], ())
         GrammarState(self, None).fill(np.empty(ends.words, np.int32), ends)
 
+    @functools.cached_property
+    def opens_with_choice(self) -> bool:
+        """Whether the first byte tells values apart, as it does numbers and not objects."""
+        return not self.matcher.deep_copy().compute_ff_bytes()
+
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
@@ -96,18 +101,17 @@ class GrammarState:
     Beam search, rejected drafts and padding can all bring a token that the grammar forbids. From then on the state is
     no longer `bound`, and allows only EOS.
 
-    SentencePiece puts a space before a text's first word, and decoding removes it. So where the output `begins_text`,
-    its first token may have a space that the grammar does not see.
+    With `may_drop_space`, the first token may have a space that the grammar does not see.
     """
 
-    def __init__(self, constraint: Constraint, machine: Machine | None, begins_text: bool = False) -> None:
+    def __init__(self, constraint: Constraint, machine: Machine | None, may_drop_space: bool = False) -> None:
         self.constraint = constraint
         self.vocabulary = constraint.vocabulary
         self.matcher = constraint.matcher.deep_copy()
         self.machine = None if constraint.whole_output else machine
         self._answered = False
         self._forced: list[int] = []  # the rest of a run of forced tokens, whose masks need no engine
-        self._may_drop_space = begins_text and self.vocabulary.strips_space and (machine is None or machine.plain)
+        self._may_drop_space = may_drop_space and (machine is None or machine.plain)
         self.dropped_space = False  # whether the last token was such a first one
         self.bound = True
         self.forbidden: int | None = None

@@ -3,15 +3,9 @@
 JSON Schema ignores the keys that it does not know, so a wrapper read as a schema would allow any value.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from jsonschema import Draft3Validator, Draft7Validator, Draft201909Validator, Draft202012Validator
-
-_DRAFTS = (Draft3Validator, Draft7Validator, Draft201909Validator, Draft202012Validator)
-_CONSTRAINTS = {keyword for draft in _DRAFTS for keyword in draft.VALIDATORS}
-_ANNOTATIONS = {"title", "description", "default", "examples", "definitions", "deprecated", "readOnly", "writeOnly"}
 _WRAPPER_TYPES = ("json_schema", "json_object", "function")
 _CONTENTS = ("response_format", "format", "json_schema", "function", "schema", "parameters")
 _WRAPPER_KEYS = {"type", "name", "description", "strict", *_CONTENTS}
@@ -28,14 +22,6 @@ def unwrap_schema(value: Any) -> Any:
             value = {"type": "object"} if value.get("type") == "json_object" else value
             break
         value = inner
-    if isinstance(value, Mapping) and _CONSTRAINTS.isdisjoint(value):
-        unknown = [key for key in value if key not in _ANNOTATIONS and not str(key).startswith(("$", "x-"))]
-        if unknown:
-            warnings.warn(
-                f"The schema allows any JSON value, because JSON Schema has no keyword {unknown[0]!r}. "
-                'Describe an object as {"type": "object", "properties": {...}}.',
-                stacklevel=3,
-            )
     return value
 
 

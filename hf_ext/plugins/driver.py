@@ -33,8 +33,8 @@ class Driver:
         self.vocabulary = controls[0].vocabulary
         self.has_grammar = any(item.grammar or item.toolbox for item in controls)
         self._eos_ids, self._pad_id = as_ids(tokenizer.eos_token_id), tokenizer.pad_token_id
-        # Only SentencePiece's first space makes it matter whether a prompt asks for a reply.
-        header = after_question(ChatTemplate(tokenizer).prompt() or "") if self.vocabulary.strips_space else ""
+        # Only a grammar's first space makes it matter whether a prompt asks for a reply.
+        header = after_question(ChatTemplate(tokenizer).prompt() or "") if self.has_grammar else ""
         self._reply_headers = (header.encode(),) if header.strip() else ()
 
     def check(self, prompts: int) -> None:
@@ -46,7 +46,9 @@ class Driver:
         controls, text = self._controls[prompt if self._listed else 0], self.vocabulary.join(ids)
         begins_text = self.vocabulary.special.issuperset(ids) or text.endswith(self._reply_headers)
         eos_ids, limit = eos_ids if self.has_grammar else (), limit if controls.close_at_limit else None
-        return Sequence(controls, text, begins_text, eos_ids, limit)
+        sequence = Sequence(controls, text, begins_text, eos_ids, limit)
+        sequence.warns = True
+        return sequence
 
     def sequences(self, call: Call, input_ids: torch.Tensor) -> list[Sequence]:
         rows = input_ids.shape[0]

@@ -37,6 +37,11 @@ def send_masks(scores: torch.Tensor, masks: list[Mask], parts: list[NumberPart],
     return end_numbers(scores, sent, send(endings, scores.device))
 
 
+def argmax(scores: torch.Tensor) -> torch.Tensor:
+    """That of each row. On a CPU, numpy's is faster."""
+    return torch.from_numpy(scores.detach().float().numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
+
+
 def may_end(mask: Mask, ends: EosMasks) -> bool:
     """Whether a grammar's mask allows the call's EOS in place of others that the model may prefer."""
     return mask is not None and bool(ends.other_eos) and get_bit(mask, ends.eos[0])
@@ -51,7 +56,7 @@ def share_eos(scores: torch.Tensor, rows: torch.Tensor, ends: EosMasks) -> torch
     return scores
 
 
-def warn_overruled() -> None:
+def warn_starved() -> None:
     warnings.warn(
         "Another setting (such as min_new_tokens, forced_eos_token_id or no_repeat_ngram_size) banned "
         "every token that the grammar allows. The grammar took precedence.",
@@ -78,9 +83,13 @@ class Masker:
         bound = [sequence.bound for sequence in sequences]
         if any(ending := [flag and may_end(mask, ends) for flag, mask in zip(bound, masks, strict=True)]):
             scores = share_eos(scores, send(np.array(ending), scores.device), ends)
+        if any(sequence.watches for sequence in sequences):
+            for sequence, token, mask in zip(sequences, argmax(scores).tolist(), masks, strict=True):
+                if mask is not None:
+                    sequence.note_likeliest(token, mask)
         scores, starved = apply_mask(scores, send_masks(scores, masks, [item.number_part for item in sequences], ends))
         # Reading the step's tokens has already made the host wait for the forward pass, so this costs little more.
         if self._strict and not self._warned and any(bound) and any(compress(starved.tolist(), bound)):
             self._warned = True
-            warn_overruled()
+            warn_starved()
         return scores

@@ -1,23 +1,33 @@
-"""Find the quotes of a finished output."""
+"""Find the quotes of a finished output, and give each the source's own whitespace."""
 
+import functools
 import json
+import operator
 
-from hf_ext.grammar.grammar import quoted_text, schema_of
-from hf_ext.grammar.schema.spans import Spans, find_spans
-from hf_ext.options.controls import Controls
+from hf_ext.grammar.grammar import Grammar, quoted_text, schema_of
+from hf_ext.grammar.schema.spans import Spans, find_spans, pointer_of
 from hf_ext.results import ToolCall
+from hf_ext.sequence.nesting import leaves
+from hf_ext.tools.tool import Tool
 
 
-def find_quotes(controls: Controls, answer: bytes, calls: list[ToolCall]) -> tuple[str, Spans]:
-    """The source, and the spans of the calls or else of the valid answer. Raises `ValueError` if one is not there."""
-    if calls and controls.toolbox is not None and (source := controls.quoted) is not None:
-        tools = controls.toolbox.choice.tools
-        return source, {
-            f"/tool_calls/{index}/arguments{pointer}": span
-            for index, call in enumerate(calls)
-            for pointer, span in find_spans(tools[call.name].schema.root, call.arguments, source).items()
-        }
-    grammar = None if calls else controls.grammar
-    if grammar is not None and (schema := schema_of(grammar)) and (source := quoted_text(grammar)):
-        return source, find_spans(schema.root, json.loads(answer), source)
-    return "", {}
+def quote_answer(grammar: Grammar, answer: bytes) -> tuple[bytes, Spans]:
+    """`answer` is valid. Raises `ValueError` if a quote is not in the source."""
+    schema, source = schema_of(grammar), quoted_text(grammar)
+    if schema is None or source is None:
+        return answer, {}
+    spans, exact = find_spans(schema.root, json.loads(answer), source), bytearray(answer)
+    for path, start, end in reversed(list(leaves(answer))):
+        if path in spans and answer[start] == ord('"'):
+            exact[start:end] = json.dumps(source[slice(*spans[path])], ensure_ascii=False).encode()
+    return bytes(exact), {pointer_of(path): (start, end) for path, (start, end) in spans.items()}
+
+
+def quote_call(tool: Tool, call: ToolCall, index: int, source: str) -> Spans:
+    """Changes the call's arguments in place. Raises `ValueError` if a quote is not in the source."""
+    spans = find_spans(tool.schema.root, call.arguments, source)
+    for (*outer, last), (start, end) in spans.items():
+        holder = functools.reduce(operator.getitem, outer, call.arguments)  # type: ignore[arg-type]
+        if isinstance(holder[last], str):  # type: ignore[index]
+            holder[last] = source[start:end]  # type: ignore[index]
+    return {f"/tool_calls/{index}/arguments{pointer_of(path)}": (start, end) for path, (start, end) in spans.items()}

@@ -8,7 +8,8 @@ from typing import Self
 import numpy as np
 
 from hf_ext.grammar.closing.steering import Steering
-from hf_ext.grammar.grammar import schema_of
+from hf_ext.grammar.grammar import quoted_text, schema_of
+from hf_ext.grammar.schema.spans import pointer_of
 from hf_ext.grammar.state import EosMasks, GrammarState, get_bit, set_bit
 from hf_ext.options.controls import Controls
 from hf_ext.options.request import Request
@@ -16,6 +17,7 @@ from hf_ext.reasoning.machine import Piece, Section, content_of
 from hf_ext.results import FinishReason, TokenScore
 from hf_ext.sequence.budget import BudgetState
 from hf_ext.sequence.numbers import TAIL, NumberPart, number_part
+from hf_ext.sequence.overruling import Overruling
 from hf_ext.sequence.stops import StopFilter
 from hf_ext.sequence.transcript import Transcript
 
@@ -23,8 +25,8 @@ from hf_ext.sequence.transcript import Transcript
 class Sequence:
     """Runs an output's one reasoning machine, and tells the grammar, budget, stop strings and transcript what it finds.
 
-    Precedence is settled in `fill`: the grammar, then `close_at_limit`, then the budget. Each narrows what the ones
-    before allow, and gives way if that would leave nothing. Tokens after the end are ignored.
+    Precedence is settled in `fill`: the grammar, the end of a runaway, `close_at_limit`, and then the budget. Each
+    narrows what the ones before allow, and gives way if that would leave nothing. Tokens after the end are ignored.
     """
 
     def __init__(
@@ -33,8 +35,14 @@ class Sequence:
         self._vocabulary, self._eos_ids, self._limit = controls.vocabulary, eos_ids, limit
         self._machine = machine = controls.reasoning.begin(prompt)
         self._grammar = self._steering = self._budget = None
+        schema, self._overruling = None if controls.grammar is None else schema_of(controls.grammar), None
+        if controls.grammar is not None and schema is not None:
+            self._overruling = Overruling(self._vocabulary, schema, quoted_text(controls.grammar))
         if (constraint := controls.constraint(controls.dialect(prompt))) is not None:
-            self._grammar = GrammarState(constraint, machine, begins_text)
+            # SentencePiece puts a space before a text's first word, and any model puts one after "The answer is".
+            follows_word = schema is not None and bool(prompt[-1:].strip())
+            spaced = self._vocabulary.strips_space if begins_text else follows_word and constraint.opens_with_choice
+            self._grammar = GrammarState(constraint, machine, spaced)
             if controls.close_at_limit:
                 if limit is None:
                     raise ValueError(
@@ -51,9 +59,10 @@ class Sequence:
             )
         self._stops = StopFilter(controls.stop_scanner)
         self._tokens = self._bytes = 0
-        self._writes_json = controls.toolbox is not None or bool(controls.grammar and schema_of(controls.grammar))
+        self._writes_json = controls.toolbox is not None or schema is not None
         self._tail = b""
         self.transcript: Transcript | None = None
+        self.warns = False  # of overruled values, where no completion will name them
         self.finish_reason: FinishReason | None = None
 
     def copy(self) -> Self:
@@ -64,6 +73,7 @@ class Sequence:
         if clone._grammar is not None:
             clone._steering = self._steering and self._steering.copy(clone._grammar)
         clone._budget, clone._stops, clone.transcript = copy.copy(self._budget), copy.copy(self._stops), None
+        clone._overruling = copy.copy(self._overruling)
         return clone
 
     @property
@@ -96,6 +106,35 @@ class Sequence:
         """Whether the budget is spent, and demands certain tokens."""
         return self._budget is not None and self._machine is not None and bool(self._budget.required(self._machine))
 
+    @property
+    def watches(self) -> bool:
+        """Whether `note_likeliest` has any use for the next step's scores."""
+        return self._overruling is not None and self.bound and not (self._machine and self._machine.thinking)
+
+    def may_overrule(self, forced: int) -> bool:
+        """Whether the model's scores are needed although the mask leaves only this token."""
+        return self._overruling is not None and self.watches and self._overruling.may_overrule(self._bytes_of(forced))
+
+    def note_likeliest(self, token: int, mask: np.ndarray) -> bool:
+        """Learn what the model would write next but for `mask`. True if that overrules a value."""
+        if self._overruling is None or self._grammar is None or not self.watches:
+            return False
+        self._overruling.forget()
+        if get_bit(mask, token) or not (self._vocabulary[token] or token in self._eos_ids):
+            return False
+        event = self._overruling.judge(token, self._bytes_of(token), self._grammar.matcher)
+        if event is not None and self.warns:
+            warnings.warn(
+                f"The value at {pointer_of(event.path)!r} is not what the model wanted to write: a bound of the schema "
+                "forbade that, or it was running away. Loosen the bound, or check Completion.overruled from "
+                "hf_ext.generate().",
+                stacklevel=2,
+            )
+        return event is not None
+
+    def _bytes_of(self, token: int) -> bytes:
+        return b"" if token in self._eos_ids else self._vocabulary[token]
+
     def feed(self, token: int) -> None:
         if self.finish_reason is not None:
             return
@@ -113,6 +152,8 @@ class Sequence:
             self._grammar.feed(token, None if plain else content_of(pieces))
             if self._grammar.dropped_space and self.transcript is not None:
                 self.transcript.strips_space = True
+            if self._overruling is not None:
+                self._overruling.feed(content_of(pieces)[self._grammar.dropped_space :])
         if self._steering is not None:
             self._steering.feed(token)
         if self._budget is not None and machine is not None:
@@ -136,7 +177,8 @@ class Sequence:
         if self.transcript is not None:
             self.transcript.write(self._stops.flush())
             thinking = self._machine is not None and self._machine.thinking
-            self.transcript.close(reason, self._stops.found, thinking, steered_from)
+            overruled = [] if self._overruling is None else self._overruling.found
+            self.transcript.close(reason, self._stops.found, thinking, steered_from, overruled)
 
     def _route(self, pieces: list[Piece]) -> None:
         clear = [passed for piece in pieces for passed in self._stops.feed(piece)]
@@ -176,6 +218,8 @@ class Sequence:
             return ends.eos_mask.copy()
         mask = np.empty(ends.words, np.int32)
         grammar.fill(mask, ends)
+        if self._overruling is not None and grammar.bound:
+            self._overruling.narrow(mask)
         if self._steering is not None:
             forced = self._forced
             unsteered = mask if forced is None else mask.copy()

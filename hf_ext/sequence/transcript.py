@@ -4,14 +4,15 @@ import codecs
 from bisect import bisect_right
 from collections import deque
 
-from hf_ext.grammar.grammar import schema_of
-from hf_ext.grammar.schema.spans import Spans
+from hf_ext.grammar.grammar import quoted_text, schema_of
+from hf_ext.grammar.schema.spans import Spans, pointer_of
 from hf_ext.grammar.verdict import parse_answer
 from hf_ext.options.request import Request
 from hf_ext.reasoning.machine import Piece, Section
-from hf_ext.results import Completion, Delta, FinishReason, MessageStyle, TokenScore
+from hf_ext.results import Completion, Delta, FinishReason, MessageStyle, TokenScore, ToolCall
 from hf_ext.sequence.confidence import confidence
-from hf_ext.sequence.quotes import find_quotes
+from hf_ext.sequence.overruling import Overruled
+from hf_ext.sequence.quotes import quote_answer, quote_call
 from hf_ext.tools.reader import ToolCallReader
 
 _DECODER = codecs.getincrementaldecoder("utf-8")
@@ -46,6 +47,8 @@ class Transcript:
         self._answer_pieces: list[tuple[int, int]] = []  # each run's offset in the output's bytes, and its size
         self._answer_offset: int | None = None
         self._steered_from: int | None = None
+        self._overruled: list[Overruled] = []
+        self._call_quotes: list[Spans | ValueError] = []
         self._starts = [0]  # each token's offset in the output's bytes
         self._token_ids: list[int] = []
         self._finish_reason: FinishReason | None = None
@@ -82,10 +85,15 @@ class Transcript:
                 self._write(piece)
 
     def close(
-        self, reason: FinishReason, stop_string: bytes | None, still_thinking: bool, steered_from: int | None
+        self,
+        reason: FinishReason,
+        stop_string: bytes | None,
+        still_thinking: bool,
+        steered_from: int | None,
+        overruled: list[Overruled],
     ) -> None:
         """A character that is still incomplete is dropped."""
-        self._steered_from = steered_from
+        self._steered_from, self._overruled = steered_from, overruled
         if self.calls is not None:
             self.calls.finish()
         self._finish_reason = "tool_calls" if reason == "stop" and self.calls and self.calls.calls else reason
@@ -129,6 +137,8 @@ class Transcript:
         text, calls = self.calls.take() if self.calls else ("", [])
         if text:
             self._content.append(text)
+        for call in calls:
+            self._quote(call)
         reasoning, content = self._reasoning[self._sent[0] :], self._content[self._sent[1] :]
         self._sent = len(self._reasoning), len(self._content)
         if not (any(reasoning) or any(content) or calls or self._finish_reason):
@@ -136,6 +146,27 @@ class Transcript:
         logprobs = None if self.scores is None else [s.logprob for s in self.scores[self._scores_sent : self.length]]
         self._scores_sent = self.length
         return Delta(self._index, "".join(reasoning), "".join(content), calls, self._finish_reason, logprobs)
+
+    def _quote(self, call: ToolCall) -> None:
+        if self._toolbox is not None and (source := self._controls.quoted) is not None:
+            try:
+                found = quote_call(self._toolbox.choice.tools[call.name], call, len(self._call_quotes), source)
+            except ValueError as problem:
+                self._call_quotes.append(problem)
+            else:
+                self._call_quotes.append(found)
+
+    def _quoted(self, parsed: object, answer: bytes, has_calls: bool) -> tuple[object, str, Spans]:
+        """The value with its quotes as the source has them, that source, and their spans."""
+        spans: Spans = {}
+        for found in self._call_quotes:
+            if isinstance(found, ValueError):
+                raise found
+            spans |= found
+        if has_calls or self._grammar is None or (schema := schema_of(self._grammar)) is None:
+            return parsed, self._controls.quoted or "", spans
+        exact, spans = quote_answer(self._grammar, answer)
+        return parsed if exact == answer else schema.parse(exact.decode()), quoted_text(self._grammar) or "", spans
 
     def completion(self) -> Completion:
         assert self._finish_reason is not None
@@ -148,11 +179,12 @@ class Transcript:
         try:
             value = self._parse()
             if quotes is not None:
-                source, quotes = find_quotes(self._controls, answer, calls)
+                value, source, quotes = self._quoted(value, answer, bool(calls))
             parsed = value
         except ValueError as problem:
             cause = "The stop string cut the output short. " if self._stop_string else ""
             error = f"{'The output reached its length limit. ' if self._finish_reason == 'length' else cause}{problem}"
+        overruled = [] if calls else list(dict.fromkeys(pointer_of(event.path) for event in self._overruled))
         answer_start = len(self._token_ids) if self.markers is not None else 0
         if self._answer_offset is not None and self.markers is not None:
             answer_start = bisect_right(self._starts, self._answer_offset) - 1
@@ -173,6 +205,7 @@ class Transcript:
             top_logprobs=None if scores is None else [score.top for score in scores],
             confidence=None if scores is None else self._confidence(b"" if calls else answer, scores, bool(error)),
             quotes=quotes,
+            overruled=overruled,
             _source=source,
             _verbatim=answer.decode(errors="replace") if style.calls_as_text else None,
             _style=style,
@@ -187,7 +220,8 @@ class Transcript:
             return {}
         owners = [bisect_right(self._starts, offset) - 1 for offset in [*offsets, offsets[-1] + 1]]
         steered_from = self.length if self._steered_from is None else self._steered_from
-        return confidence(answer, owners, scores, steered_from, invalid and not self._has_eos)
+        found = confidence(answer, owners, scores, steered_from, invalid and not self._has_eos)
+        return found | {pointer_of(event.path): 0.0 for event in self._overruled}
 
     def _parse(self) -> object:
         if self.calls is not None and self.calls.problem:
@@ -200,6 +234,11 @@ class Transcript:
             return None
         if self._still_thinking and self._answer_offset is None:
             raise ValueError("The reasoning never ended, so there is no answer.")
+        for path, runaway_number in self._overruled:
+            if runaway_number:
+                raise ValueError(
+                    f"The model kept adding digits to the number at {pointer_of(path)!r}, so it was ended."
+                )
         cut = self._finish_reason == "length" and not self._has_eos
         try:
             tokens = self._token_ids[bisect_right(self._starts, self._answer_offset or 0) - 1 : len(self._starts) - 1]

@@ -10,7 +10,6 @@ from hf_ext.grammar.errors import GrammarError
 from hf_ext.grammar.schema.lark import Option, literal
 from hf_ext.grammar.schema.layout import Layout
 from hf_ext.grammar.schema.notation import BARE_KEY
-from hf_ext.grammar.schema.numbers import number_symbols
 from hf_ext.grammar.schema.objects import object_options
 from hf_ext.grammar.schema.quoting import QuoteTerminal, no_span_error, unquotable
 from hf_ext.grammar.schema.rules import Rule, Schema
@@ -92,7 +91,7 @@ class _KeyValueLayout(Layout):
             if isinstance(shape, Values):
                 found += [literal(text) for value in shape.values for text in writer.notation.scalar(value)]
             elif isinstance(shape, Number):  # in Lark, the names in capitals are terminals
-                found += filter(str.isupper, number_symbols(shape, writer.lark, []))
+                found += filter(str.isupper, writer.numbers(shape))
         return found
 
 

@@ -10,7 +10,7 @@ from hf_ext.grammar.schema.lark import Option, repeated
 from hf_ext.grammar.schema.layout import either
 from hf_ext.grammar.schema.limits import MAX_CASES, TooManyCases, limit_cases
 from hf_ext.grammar.schema.places import ArrayRecord
-from hf_ext.grammar.schema.shapes import NOTHING, Array, Gap, Node, Values, both, node_of
+from hf_ext.grammar.schema.shapes import NOTHING, Array, Gap, Node, Number, String, Values, both, node_of
 from hf_ext.grammar.schema.writer import Writer
 
 _MAX_LISTED = 64  # llguidance gives a rule 64 bits of state
@@ -31,11 +31,22 @@ def array_options(shape: Array, writer: Writer) -> list[Option]:
             return []
         unique, reason = False, "earlier items might use up the values that minItems or contains needs later"
         writer.gaps += [Gap(where, reason) for _, where in shape.unique]
+    if not shape.unique and _lists_quotes(shape, writer):
+        return _ordinary(shape, writer, unique=True, by_mentions=True)
     try:
         return _ordinary(shape, writer, unique)
     except TooManyCases as error:
         writer.gaps += [Gap(count.where, error.reason) for count in shape.counts]
         return _ordinary(dataclasses.replace(shape, counts=()), writer, unique)
+
+
+def _lists_quotes(shape: Array, writer: Writer) -> bool:
+    """Whether its items are all quotes, and the source has enough different ones for the shortest such array."""
+    if shape.prefix or shape.counts or shape.most < 2:
+        return False
+    parts = [part for shapes in writer.logic.union(shape.rest).values() for part in shapes]
+    all_quotes = bool(parts) and all(isinstance(part, String | Number) and part.quote for part in parts)
+    return all_quotes and _has_enough_values(shape, writer) is True
 
 
 def _has_enough_values(shape: Array, writer: Writer) -> bool | None:
@@ -99,8 +110,8 @@ def _listed(shape: Array, writer: Writer) -> list[Option] | None:
     return options
 
 
-def _ordinary(shape: Array, writer: Writer, unique: bool) -> list[Option]:
-    """With `unique`, the tracker keeps the items distinct."""
+def _ordinary(shape: Array, writer: Writer, unique: bool, by_mentions: bool = False) -> list[Option]:
+    """With `unique`, the tracker keeps the items distinct, or `by_mentions`, no more frequent than in the source."""
     comma, close = writer.marks[","], writer.marks["]"]
     counts = shape.counts
     limit_cases(4 ** len(counts))
@@ -108,7 +119,7 @@ def _ordinary(shape: Array, writer: Writer, unique: bool) -> list[Option]:
     uniform = max(1, len(shape.prefix), *(count.start for count in counts))
     last = shape.most if shape.most < math.inf else max(uniform, shape.least)
 
-    record = ArrayRecord(needs_tracking=unique)
+    record = ArrayRecord(needs_tracking=unique, by_mentions=by_mentions)
     if unique and not (shape.prefix or counts):
         union = writer.logic.union(shape.rest)
         record.takes_any_string = union.keys() == {"string"} and any(map(takes_any_string, union["string"]))

@@ -14,6 +14,7 @@ from hf_ext.grammar.errors import GrammarError
 from hf_ext.grammar.schema import python_types, rules, validation
 from hf_ext.grammar.schema.notation import Notation
 from hf_ext.grammar.schema.quoting import QuoteTerminal, no_span_error, unquotable
+from hf_ext.grammar.schema.slips import read_as_meant
 from hf_ext.grammar.schema.translate import translate
 from hf_ext.grammar.schema.writer import PUNCTUATION
 
@@ -63,7 +64,8 @@ def compile_schema(
     if not isinstance(strict, bool):
         raise TypeError(f"strict must be True or False, got {strict!r}.")
     if schema_or_type is None or isinstance(schema_or_type, Mapping | bool):
-        return _from_text(_as_text({} if schema_or_type is None else schema_or_type), notation, strict)
+        written = json.loads(_as_text({} if schema_or_type is None else schema_or_type))
+        return _from_text(json.dumps(read_as_meant(written)), notation, strict)
     if not (callable(schema_or_type) or typing.get_origin(schema_or_type) or hasattr(schema_or_type, "__value__")):
         hint = " Read JSON text with json.loads first." if isinstance(schema_or_type, str | bytes) else ""
         raise TypeError(

@@ -39,7 +39,7 @@ def few_strings(shape: Shape, enough: int) -> list[str] | None:
 class Counter:
     """Counts no further than `enough`. `has_spans` says whether the source holds so many quotes of a shape."""
 
-    def __init__(self, logic: Logic, enough: int, has_spans: Callable[[String, int], bool]) -> None:
+    def __init__(self, logic: Logic, enough: int, has_spans: Callable[[String | Number, int], bool]) -> None:
         self._logic, self._enough, self._has_spans = logic, enough, has_spans
 
     def values(self, node: Node, depth: int = 0) -> Tally:
@@ -53,10 +53,10 @@ class Counter:
         return Tally(self._enough) if total >= self._enough else Tally(total, exact)
 
     def _shape(self, shape: Shape, depth: int) -> Tally:
+        if isinstance(shape, String | Number) and shape.quote:
+            return Tally(self._enough) if self._has_spans(shape, self._enough) else Tally(0, True)
         if isinstance(shape, Number):
             return self._numbers(shape)
-        if isinstance(shape, String) and shape.quote:
-            return Tally(self._enough) if self._has_spans(shape, self._enough) else Tally(0, True)
         if isinstance(shape, String):
             strings = few_strings(shape, self._enough)
             return Tally(self._enough) if strings is None else Tally(len(strings), True)

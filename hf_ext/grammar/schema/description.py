@@ -1,4 +1,4 @@
-"""Describe a schema's fields to a model, as an outline of the JSON. docs/extraction.md says why in that form."""
+"""Describe a schema's fields to a model, as an outline of the JSON. docs/answers.md says why in that form."""
 
 import json
 from typing import Any
@@ -92,7 +92,7 @@ class _Outliner:
 
     def _limits(self, rules: list[Rule], keywords: dict[str, Any]) -> list[str]:
         format_ = self._annotation(rules, "format")
-        pattern = keywords["pattern"].source if "pattern" in keywords else ""
+        pattern = keywords["pattern"].source if "pattern" in keywords and not format_ else ""
         bounds = (text.format(keywords[name]) for name, text in _BOUNDS.items() if name in keywords)
         return [_FORMATS.get(format_, format_), f"matching {pattern}" * (0 < len(pattern) <= _MAX_PATTERN), *bounds]
 

@@ -15,7 +15,8 @@ _DAY = r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)
 DATE = rf"(?:{_YEAR}-{_DAY}|(?:\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
 LOCAL_TIME = rf"{_CLOCK}:[0-5]\d(?:\.\d+)?"
-_TIME = f"{LOCAL_TIME}(?:[Zz]|[+-]{_CLOCK})"
+ZONE = f"(?:[Zz]|[+-]{_CLOCK})"
+_TIME = LOCAL_TIME + ZONE
 _PERIOD = r"T(?:\d+H(?:\d+M(?:\d+S)?)?|\d+M(?:\d+S)?|\d+S)"
 _DURATION = rf"P(?:(?:\d+Y(?:\d+M(?:\d+D)?)?|\d+M(?:\d+D)?|\d+D)(?:{_PERIOD})?|{_PERIOD}|\d+W)"
 

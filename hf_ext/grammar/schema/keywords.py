@@ -43,6 +43,9 @@ def passing(rule: Rule, keyword: str) -> Union | None:
         return {"number": (Number(integer=True, step=_ONE),), **union} if "integer" in value else union
     if keyword in ("enum", "const"):
         return {kind: (Values.of(values),) for kind, values in _by_kind(rule, keyword).items()}
+    if keyword == "x-quote" and value:  # it has no failing shapes: to `not` and `oneOf`, it is an annotation
+        where = rule.where(keyword)
+        return {**ANYTHING, "string": (String(least=1, quote=where),), "number": (Number(quote=where),)}
     shape = _passing_shape(rule, keyword, value, rule.where(keyword))
     return {**ANYTHING, _KIND_OF_SHAPE[type(shape)]: (shape,)} if shape else None
 
@@ -140,8 +143,6 @@ def _passing_shape(rule: Rule, keyword: str, value: Any, where: str) -> Shape | 
             return Array(unique=((True, where),))
         case "pattern" | "format":
             return String(matches=(Match(value, True, where),))
-        case "x-quote" if value:  # it has no failing shapes: to `not` and `oneOf`, it is an annotation
-            return String(least=1, quote=where)
         case "minimum" | "exclusiveMinimum":
             return Number(low=(value, keyword != "minimum"))
         case "maximum" | "exclusiveMaximum":

@@ -201,7 +201,8 @@ def number_symbols(shape: Number, lark: Lark, gaps: list[Gap]) -> list[str]:
     if step and width <= _FEW and (step != 1 or shape.off_steps):
         return _listed(shape, step, int(width), lark)
     fraction = step and _fraction_of(step)
-    if step and not (fraction or shape.off_steps) and (symbols := _engine_multiples(shape, step, lark)) is not None:
+    by_engine = not (fraction or shape.off_steps or shape.quote)  # which makes a rule, where a quote needs terminals
+    if step and by_engine and (symbols := _engine_multiples(shape, step, lark)) is not None:
         return symbols
     if shape.off_steps or (step and not fraction):
         if (symbols := _by_remainder(shape, lark)) is not None:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 
 PLACES = "//places "
+SOURCE = "//source "  # of the quotes, since a list may repeat one as often as that mentions it
 # No model writes this. The tracker passes it to the parser after an item that repeats an earlier one, and only arrays
 # without `uniqueItems` take it. So where a schema offers both kinds, a repeat rules out just the right branches.
 REPEAT_MARK = "\x1f"
@@ -37,6 +38,7 @@ class ArrayRecord:
     children: set[str] = field(default_factory=set)
     needs_tracking: bool = False
     takes_any_string: bool = False
+    by_mentions: bool = False
 
 
 Record = ObjectRecord | ArrayRecord
@@ -57,6 +59,7 @@ class Place:
     scarce_keys: bool = False
     unique: bool = False
     scarce_items: bool = False
+    by_mentions: bool = False  # a unique item may still come once for each mention in the source
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Table:
     start: str
     has_marks: bool  # whether some array takes `REPEAT_MARK`
     places: Mapping[str, Place]
+    source: str = ""
 
 
 def write_places(records: Mapping[str, list[Record]], start: str, prefix: str, has_marks: bool) -> list[str]:
@@ -90,9 +94,13 @@ def write_places(records: Mapping[str, list[Record]], start: str, prefix: str, h
 
 
 def read_places(lark: str) -> list[Table]:
-    tables = (json.loads(line.removeprefix(PLACES)) for line in lark.split("\n") if line.startswith(PLACES))
+    tables, sources = (
+        [json.loads(line.removeprefix(start)) for line in lark.split("\n") if line.startswith(start)]
+        for start in (PLACES, SOURCE)
+    )
+    source = {"source": "".join(sources)}
     return [
-        Table(**table | {"places": {name: Place(**place) for name, place in table["places"].items()}})
+        Table(**table | source | {"places": {name: Place(**place) for name, place in table["places"].items()}})
         for table in tables
     ]
 
@@ -119,4 +127,5 @@ def _merge(records: list[Record], needed: set[str]) -> Place:
         scarce_keys=any(record.forgotten or (record.others and not record.takes_any_key) for record in objects),
         unique=any(record.needs_tracking for record in arrays),
         scarce_items=any(record.needs_tracking and not record.takes_any_string for record in arrays),
+        by_mentions=any(record.by_mentions for record in arrays),
     )

@@ -85,9 +85,10 @@ class _Generator(GenerateJsonSchema):
         return number if bounds else {"anyOf": [number, {"type": "string", "pattern": text}]}
 
     def datetime_schema(self, schema: Any) -> Json:
-        if schema.get("tz_constraint") == "naive":
-            return {"type": "string", "pattern": f"^{formats.DATE}T{formats.LOCAL_TIME}$"}
-        return super().datetime_schema(schema)
+        return _zoned(schema, f"{formats.DATE}T", "YYYY-MM-DDTHH:MM:SS") or super().datetime_schema(schema)
+
+    def time_schema(self, schema: Any) -> Json:
+        return _zoned(schema, "", "HH:MM:SS") or super().time_schema(schema)
 
     def timedelta_schema(self, schema: Any) -> Json:
         # ISO 8601 as pydantic writes it, which RFC 3339's "duration" does not cover, and short enough to fit.
@@ -105,6 +106,14 @@ class _Generator(GenerateJsonSchema):
         host = r"([a-z0-9]+(-[a-z0-9]+)*\.)*[a-z][a-z0-9]*(-[a-z0-9]+)*(:[1-5]?\d{1,4})?"
         web = {"pattern": f"^({schemes})://{host}([/?#]|$)"} if "http" in schemes else {}
         return super().url_schema(schema) | web
+
+
+def _zoned(schema: Any, date: str, shown: str) -> Json | None:
+    """The standard formats demand a zone, which the model would invent. None if the type demands one too."""
+    zone = {None: f"{formats.ZONE}?", "naive": ""}.get(schema.get("tz_constraint"))
+    return (
+        None if zone is None else {"type": "string", "pattern": f"^{date}{formats.LOCAL_TIME}{zone}$", "format": shown}
+    )
 
 
 def _closed(schema: Json) -> Json:

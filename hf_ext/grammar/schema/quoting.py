@@ -1,34 +1,51 @@
-"""Strings that must be spans of a source text.
+"""Strings that must be spans of a source text, and numbers that must stand in it.
 
-A schema is translated once, with a terminal for the spans that matches any text. `bind` redefines it for one source.
+A schema is translated once, with terminals for them that match any text. `bind` redefines those for one source.
 """
 
+import enum
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Iterable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from hf_ext.grammar import matchers
 from hf_ext.grammar.errors import GrammarError
 from hf_ext.grammar.schema.notation import BARE_KEY, JSON_QUOTES, PYTHON_QUOTES, Quotes
-from hf_ext.grammar.schema.shapes import String
+from hf_ext.grammar.schema.places import PLACES, SOURCE
+from hf_ext.grammar.schema.shapes import Number, String
 from hf_ext.grammar.schema.strings import string_body
+from hf_ext.sources import Source
+from hf_ext.sources.numerals import find_numerals
+from hf_ext.sources.words import chunks
 
-MAX_SOURCE = 500_000  # characters; llguidance takes about 5 µs and 600 bytes for each
+MAX_SOURCE = 500_000  # characters
+NUMERAL = "SPAN_NUMERAL"
 
-# One for each way to escape a string.
-_SPANS = {
-    "SPAN_JSON": JSON_QUOTES,
-    "SPAN_DOUBLE": PYTHON_QUOTES[0],
-    "SPAN_SINGLE": PYTHON_QUOTES[1],
-    "SPAN_RAW": BARE_KEY,
-}
-_DEFINITION = re.compile(rf"^(\w*({'|'.join(_SPANS)})): .*$", re.MULTILINE)
+_T = TypeVar("_T")
+_ESCAPING = {"JSON": JSON_QUOTES, "DOUBLE": PYTHON_QUOTES[0], "SINGLE": PYTHON_QUOTES[1], "RAW": BARE_KEY}
+
+
+class _Spacing(enum.Enum):
+    """How a model may write a span's whitespace, besides as it stands. The value must fit its schema both ways."""
+
+    COLLAPSED = r"\s+"  # a space for each run
+    KEPT_LENGTH = r"\s"
+    EXACT = "(?!)"  # under a pattern, which also says better than we can which part of a date or a code is wanted
+
+
+_DEFINITION = re.compile(
+    rf"^(\w*(SPAN_({'|'.join(_ESCAPING)})_({'|'.join(_Spacing.__members__)})|{NUMERAL})): .*$", re.MULTILINE
+)
 
 
 class _QuoteMarker:
     def __get_pydantic_json_schema__(self, core_schema: Any, handler: Callable[[Any], Any]) -> dict[str, Any]:
-        return {**handler(core_schema), "x-quote": True}
+        schema = handler(core_schema)
+        if core_schema["type"] == "decimal" and "type" not in schema:  # which may otherwise be written as a string
+            schema = schema["anyOf"][0]
+        return {**schema, "x-quote": True}
 
     def __repr__(self) -> str:
         return "Quote"
@@ -36,7 +53,7 @@ class _QuoteMarker:
 
 QUOTE_MARKER = _QuoteMarker()
 Quote = Annotated[str, QUOTE_MARKER]
-Quote.__doc__ = """A string field that can only be a non-empty, exact span of the source.
+Quote.__doc__ = """A string field that can only be a span of the source, in whole words.
 
 In a JSON schema, write `"x-quote": true`.
 
@@ -51,17 +68,33 @@ Example:
     >>> text[start:end] == result.parsed.customer
     True
 """
+Quoted = Annotated[_T, QUOTE_MARKER]
+Quoted.__doc__ = """`Quoted[float]`, `Quoted[int]` or `Quoted[Decimal]`: a number that the source has, however written.
+
+In a JSON schema, write `"x-quote": true` on a number or an integer.
+
+Example:
+    >>> from hf_ext import Quoted, generate
+    >>> chat = [{"role": "user", "content": "Gesamt: 1.234,50 €"}]
+    >>> [result] = generate(model, tokenizer, chat, grammar=Quoted[float])
+    >>> result.parsed, result.quotes
+    (1234.5, {'': (8, 16)})
+"""
 
 
 class QuoteTerminal(NamedTuple):
-    shape: String
+    shape: String | Number
     quotes: Quotes
     distinct: int = 1  # how many different spans are needed
 
 
-def span_name(quotes: Quotes) -> str:
-    ways = (name for name, way in _SPANS.items() if (way.escapes, way.closer) == (quotes.escapes, quotes.closer))
-    return next(ways, "SPAN_RAW")
+def span_name(shape: String, quotes: Quotes) -> str:
+    ways = (name for name, way in _ESCAPING.items() if (way.escapes, way.closer) == (quotes.escapes, quotes.closer))
+    if shape.matches or shape.excluded:
+        spacing = _Spacing.EXACT
+    else:
+        spacing = _Spacing.KEPT_LENGTH if shape.most < math.inf else _Spacing.COLLAPSED
+    return f"SPAN_{next(ways, 'RAW')}_{spacing.name}"
 
 
 def check_source(source: object) -> str:
@@ -80,36 +113,62 @@ def check_source(source: object) -> str:
 
 
 def bind(lark: str, source: str) -> str:
-    """`lark` with its spans narrowed to those of `source`."""
+    """`lark` with its spans and quoted numbers narrowed to those of `source`."""
     defined: dict[str, str] = {}  # several tools' grammars share one automaton, which is slow to build
 
     def define(found: re.Match[str]) -> str:
-        name, kind = found.groups()
+        name, kind, escaping, spacing = found.groups()
         if defined.setdefault(kind, name) != name:
             return f"{name}: {defined[kind]}"
-        escaped = {char: _SPANS[kind].escape(char) for char in set(source)}
-        return f"{name}: %regex {json.dumps({'substring_chunks': [escaped[char] for char in source]})}"
+        body = _numbers(source) if kind == NUMERAL else _spans(source, _ESCAPING[escaping], _Spacing[spacing])
+        return f"{name}: {body}"
 
-    return _DEFINITION.sub(define, lark)
+    bound = _DEFINITION.sub(define, lark)
+    return f"{bound}\n{SOURCE}{json.dumps(source)}" if defined and PLACES in lark else bound
 
 
-def unquotable(terminals: Iterable[QuoteTerminal], source: str) -> frozenset[QuoteTerminal]:
-    """The terminals that no span of `source` fits. Left in a grammar, each would be a dead end."""
+def _spans(source: str, quotes: Quotes, spacing: _Spacing) -> str:
+    automata = []
+    for text in dict.fromkeys([source, re.sub(spacing.value, " ", source)]):
+        parts = chunks(text, split_codes=spacing is _Spacing.EXACT)
+        escaped = {part: quotes.escape(part) for part in set(parts)}
+        automata.append(f"%regex {json.dumps({'substring_chunks': [escaped[part] for part in parts]})}")
+    visible, anything = r"[^\s\x1c-\x1f]", "(?s:.)"
+    if quotes.escapes != "none":
+        visible, anything = r'([^\s\\]|\\["\x27\\b]|\\u00(0[^b]|1[^c-f]))', r"([^\\]|\\.)"
+    return f"({' | '.join(automata)}) & /{visible}({anything}*{visible})?/"
+
+
+def _numbers(source: str) -> str:
+    """Each may end in zeros, up to two places or as many as the source gives it."""
+    spellings = set()
+    for value in {str(value): value for numeral in find_numerals(source) for value in numeral.readings}.values():
+        whole, _, places = f"{value:f}".partition(".")
+        zeros = max(2, len(places)) - len(kept := places.rstrip("0"))
+        spellings.add(rf"{whole}\.{kept}0{{0,{zeros}}}" if kept else rf"{whole}(\.0{{1,{zeros}}})?")
+    return f"/{'|'.join(sorted(spellings))}/" if spellings else r"/[^\s\S]/"
+
+
+def unquotable(terminals: Iterable[QuoteTerminal], text: str) -> frozenset[QuoteTerminal]:
+    """The terminals that no span of `text` fits. Left in a grammar, each would be a dead end."""
+    source = Source(text)
     return frozenset(terminal for terminal in terminals if not _has_span(terminal, source))
 
 
-def _has_span(terminal: QuoteTerminal, source: str) -> bool:
+def _has_span(terminal: QuoteTerminal, source: Source) -> bool:
     shape, quotes, distinct = terminal
-    if len(source) < shape.least:
+    if isinstance(shape, Number):
+        return sum(map(shape.accepts, source.numbers)) >= distinct
+    if len(source.text.strip()) < shape.least:
         return False
-    if distinct == 1 and shape.accepts(first := source[: shape.least]) and quotes.spell(first):
+    if distinct == 1 and shape.accepts(first := chunks(source.text.strip()[:1000])[0]) and quotes.spell(first):
         return True
-    name = span_name(quotes)
-    lark = f"start: T\nT: {string_body(shape, [], quotes, name)}\n{name}: ANY"
+    name = span_name(shape, quotes)
+    lark = bind(f"start: T\nT: {string_body(shape, [], quotes, name)}\n{name}: ANY", source.text)
     try:
         if distinct > 1:
-            return matchers.few_texts(bind(lark, source), distinct) is None
-        return not matchers.matches_nothing.__wrapped__(bind(lark, source))  # too large to keep in its cache
+            return matchers.few_texts(lark, distinct) is None
+        return not matchers.matches_nothing.__wrapped__(lark)  # too large to keep in its cache
     except GrammarError as error:
         raise GrammarError(
             f"The quote at {shape.quote} is too complex to search this source for ({error}). Simplify its pattern."
@@ -124,5 +183,5 @@ def no_span_error(terminals: Collection[QuoteTerminal], source: str) -> GrammarE
         )
     return GrammarError(
         f"No span of the source, which has {len(source):,} characters, fits the quote at {places}. "
-        "Loosen its length or pattern, or make it optional."
+        "Loosen its bounds or its pattern, or make it optional."
     )

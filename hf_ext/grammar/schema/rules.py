@@ -143,8 +143,12 @@ class _Reader:
             _expect(isinstance(value, list), value, where, "a list")
         elif keyword in ("uniqueItems", "x-quote"):
             _expect(isinstance(value, bool), value, where, "true or false")
-            if keyword == "x-quote" and value and "string" not in str(raw.get("type", "string")):
-                raise GrammarError(f"{where} stands on a value that is no string. For a list, put it in its items.")
+            if (
+                keyword == "x-quote"
+                and value
+                and not re.search("string|number|integer", str(raw.get("type", "string")))
+            ):
+                raise GrammarError(f"{where} needs a string or a number. For a list, put it in its items.")
         elif self.draft == 3 and keyword in ("disallow", "divisibleBy", "extends"):
             raise GrammarError(f"{keyword} at {where} belongs to draft 3. Convert the schema to draft 4 or later.")
         elif keyword != "const":

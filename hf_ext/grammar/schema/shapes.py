@@ -117,7 +117,7 @@ class Values(Shape):
     def meet(self, other: Shape) -> "Values | None":
         texts = tuple(text for text, value in zip(self.texts, self.values, strict=True) if other.accepts(value))
         gaps = joined(self.gaps, other.gaps)
-        if isinstance(other, String) and other.quote:
+        if isinstance(other, String | Number) and other.quote:
             gaps = joined(gaps, (Gap(other.quote, "a quote cannot also be one of an enum's values"),))
         return Values(gaps, texts) if texts else None
 
@@ -130,6 +130,7 @@ class Number(Shape):
     step: Fraction | None = None
     step_where: str = ""
     off_steps: tuple[tuple[Fraction, str], ...] = ()  # it is a multiple of none of these
+    quote: str = ""  # where `x-quote` stands, if the source must have the number
 
     def _within(self, value: float | Fraction) -> bool:
         return self.low <= (value, False) and (value, True) <= self.high
@@ -149,7 +150,8 @@ class Number(Shape):
         if step and any(step % off == 0 for off, _ in off_steps):
             return None
         where = self.step_where or other.step_where
-        return Number(joined(self.gaps, other.gaps), low, high, self.integer or other.integer, step, where, off_steps)
+        integer, quote = self.integer or other.integer, self.quote or other.quote
+        return Number(joined(self.gaps, other.gaps), low, high, integer, step, where, off_steps, quote)
 
 
 @dataclass(frozen=True)

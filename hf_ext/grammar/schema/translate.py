@@ -8,7 +8,6 @@ from hf_ext.grammar.schema.lark import Needed, Option, literal
 from hf_ext.grammar.schema.layout import Layout, either
 from hf_ext.grammar.schema.limits import TooManyCases
 from hf_ext.grammar.schema.notation import Notation, spellings
-from hf_ext.grammar.schema.numbers import number_symbols
 from hf_ext.grammar.schema.objects import object_options
 from hf_ext.grammar.schema.places import REPEAT_MARK, ArrayRecord, ObjectRecord, write_places
 from hf_ext.grammar.schema.quoting import QuoteTerminal
@@ -74,7 +73,7 @@ def _options(node: Node, writer: Writer) -> list[Option]:
                             scalars += [f'"{int(value)}"'] if isinstance(value, float) and value.is_integer() else []
                 case Number():
                     writer.steps.spend(20)
-                    options += [[symbol] for symbol in number_symbols(shape, writer.lark, writer.gaps)]
+                    options += [[symbol] for symbol in writer.numbers(shape)]
                 case String():
                     options += [[name]] if (name := writer.strings([shape], writer.notation.strings)) else []
                 case Array():

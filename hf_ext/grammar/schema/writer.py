@@ -8,9 +8,10 @@ from hf_ext.grammar.schema.lark import Lark, Option, literal
 from hf_ext.grammar.schema.limits import StepCounter, TooManyCases
 from hf_ext.grammar.schema.logic import Logic
 from hf_ext.grammar.schema.notation import ANY, Notation, Quotes, spellings
+from hf_ext.grammar.schema.numbers import number_symbols
 from hf_ext.grammar.schema.places import Record
-from hf_ext.grammar.schema.quoting import QuoteTerminal, span_name
-from hf_ext.grammar.schema.shapes import Gap, Node, Shape, String, Values
+from hf_ext.grammar.schema.quoting import NUMERAL, QuoteTerminal, span_name
+from hf_ext.grammar.schema.shapes import Gap, Node, Number, Shape, String, Values
 from hf_ext.grammar.schema.strings import string_body
 
 State = TypeVar("State", bound=Hashable)
@@ -62,10 +63,18 @@ class Writer:
             self.repeatable[symbol] = self.lark.rule([[symbol]])
         return self.repeatable[symbol]
 
-    def has_spans(self, shape: String, count: int) -> bool:
+    def has_spans(self, shape: String | Number, count: int) -> bool:
         """Whether the source holds so many distinct quotes of this shape. Until it is known, it is taken to."""
         self.quotes.append(terminal := QuoteTerminal(shape, self.notation.strings[0], count))
         return terminal not in self._unquotable
+
+    def numbers(self, shape: Number) -> list[str]:
+        """Symbols that together spell the numbers of `shape`."""
+        symbols = number_symbols(shape, self.lark, self.gaps)
+        if not shape.quote or not symbols:
+            return symbols
+        in_source = self.lark.named_terminal(NUMERAL, ANY)
+        return [self.lark.terminal(f"({' | '.join(symbols)}) & {in_source}")] if self.has_spans(shape, 1) else []
 
     def strings(self, shapes: Iterable[Shape], quotes: tuple[Quotes, ...]) -> str | None:
         """A terminal for the strings of these shapes in any of these quotes, or None if there are none."""
@@ -81,7 +90,7 @@ class Writer:
 
     def _string(self, shape: String, quotes: Quotes) -> str | None:
         if (shape, quotes) not in self._strings:
-            span = self.lark.named_terminal(span_name(quotes), ANY) if shape.quote else ""
+            span = self.lark.named_terminal(span_name(shape, quotes), ANY) if shape.quote else ""
             body = string_body(shape, self.gaps, quotes, span)
             if shape.quote and body:
                 self.quotes.append(terminal := QuoteTerminal(shape, quotes))

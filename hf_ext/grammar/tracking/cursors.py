@@ -174,8 +174,9 @@ class _Container:
 
 
 class _Array(_Container):
-    __slots__ = ("unique",)
+    __slots__ = ("repeatable", "unique")
     unique: bool
+    repeatable: tuple[Value, ...]  # the items so far after which the same one was still allowed
 
     @classmethod
     def opened(cls, start: ValueStart) -> "_Array":
@@ -187,7 +188,7 @@ class _Array(_Container):
         )
         rivals = [rival for rival in start.rivals if isinstance(rival, tuple)]
         array = cls(start, frozenset(), rivals, (), risk, start.keeps or position.unique)
-        array.unique = position.unique
+        array.unique, array.repeatable = position.unique, ()
         return array
 
     def next_item(self) -> ValueStart:
@@ -205,8 +206,10 @@ class _Array(_Container):
             repeats.append(end)  # if the grammar lets this pass, the array is not one that has to be unique
         rivals = [rival for rival in self.rivals if rival[index : index + 1] == (value,)]
         parts = (*self.parts, value) if self.start.keeps else ()
-        array = _Array(self.start, self.seen | {value} if unique else frozenset(), rivals, parts, self.risk, True)
-        array.unique = unique
+        may_recur = unique and self.repeatable.count(value) + 1 < self.start.position.most_repeats(value)
+        seen = self.seen if may_recur else self.seen | {value} if unique else frozenset()
+        array = _Array(self.start, seen, rivals, parts, self.risk, True)
+        array.unique, array.repeatable = unique, self.repeatable + (value,) * may_recur
         return _AfterValue(array)
 
     def close(self, end: int, repeats: list[int]) -> Cursor | None:

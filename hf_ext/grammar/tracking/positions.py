@@ -4,13 +4,15 @@ import functools
 from collections.abc import Iterable
 
 from hf_ext.grammar.schema.places import Table
+from hf_ext.grammar.tracking.values import Value
+from hf_ext.sources import Source
 
 
 class Position:
     """Every place of a grammar's table that one path into a value can lead to, whichever branches the value takes."""
 
     def __init__(self, tables: list[Table], names: frozenset[str], known: dict[frozenset[str], "Position"]) -> None:
-        self._tables, self._known = tables, known
+        self._tables, self._names, self._known = tables, names, known
         self._places = places = [table.places[name] for name in names for table in tables if name in table.places]
         self.unique = any(place.unique for place in places)
         self.scarce_items = any(place.scarce_items for place in places)
@@ -21,6 +23,17 @@ class Position:
     def root(cls, tables: list[Table]) -> "Position":
         """The position of a whole value that may follow any of these grammars."""
         return cls(tables, frozenset(table.start for table in tables), {})
+
+    def most_repeats(self, item: Value) -> int:
+        """How often a unique array here may hold this item."""
+        if self._source is None or not isinstance(item, bytes | int | float):
+            return 1
+        return len(self._source.mentions(item.decode(errors="replace") if isinstance(item, bytes) else item))
+
+    @functools.cached_property
+    def _source(self) -> Source | None:
+        places = ((table, table.places[name]) for name in self._names for table in self._tables if name in table.places)
+        return next((Source(table.source) for table, place in places if place.by_mentions), None)
 
     @functools.cached_property
     def item(self) -> "Position":
