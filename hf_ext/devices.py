@@ -16,11 +16,10 @@ def input_device(model: PreTrainedModel) -> torch.device:
     return torch.device("cpu" if device is None else device)  # the hooks move inputs from anywhere
 
 
-def output_device(model: PreTrainedModel) -> torch.device:
-    """Where an index into the last hidden states belongs. One on the host is accepted anywhere, but costs a wait."""
+def is_split(model: PreTrainedModel) -> bool:
+    """Whether its weights lie on several devices, or are offloaded."""
     devices = {parameter.device for parameter in model.parameters()}
-    device = devices.pop()
-    return torch.device("cpu") if devices or device.type == "meta" else device
+    return len(devices) > 1 or devices.pop().type == "meta"
 
 
 def send(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -5,8 +5,9 @@ races, and runs the PyTorch kernels in place of Triton's.
 """
 
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 READS = {
@@ -110,13 +111,20 @@ class PretendDevices(TorchFunctionMode):
         return next(iter(devices), CPU)
 
 
+class _Aligned(AlignDevicesHook):
+    """accelerate's own hook, for weights that are already in place."""
+
+    def init_hook(self, module):
+        return module
+
+
 def place(model, first, last):
-    """Split a two-layer Llama over two devices. Unlike accelerate, this leaves the logits on the last."""
+    """Put a two-layer Llama on one device, or split it over two as `device_map` does."""
     first, last = torch.device(first), torch.device(last)
     tag([*model.parameters(), *model.buffers()], first)
-    for module in (model.model.layers[1], model.model.norm, model.lm_head):
-        tag(list(module.parameters()), last)
-        module.register_forward_pre_hook(
-            lambda _, *inputs: tree_map_only(torch.Tensor, lambda tensor: tensor.to(last), inputs), with_kwargs=True
-        )
+    if first != last:
+        add_hook_to_module(model, _Aligned(first, io_same_device=True))
+        for module in (model.model.layers[1], model.model.norm, model.lm_head):
+            tag(list(module.parameters()), last)
+            add_hook_to_module(module, _Aligned(last))
     return model

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from hf_ext.devices import input_device, output_device, send
+from hf_ext.devices import input_device, is_split, send
 from hf_ext.engine.architectures import attention_windows
 from hf_ext.engine.interception import intercept_attention
 from hf_ext.engine.linear import fastest_products
@@ -22,7 +22,7 @@ class CountedAttention(Protocol):
 
 class PackedModel:
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model, self._device, self._head_device = model, input_device(model), output_device(model)
+        self._model, self._device, self._is_split = model, input_device(model), is_split(model)
         self.windows = attention_windows(model)
         # A mixture of experts that was set up for training would compute its balancing loss from the mask.
         routes = getattr(model.config.get_text_config(), "output_router_logits", False)
@@ -35,13 +35,15 @@ class PackedModel:
     ) -> torch.Tensor:
         """The logits after the tokens with the `wanted` indices."""
         input_ids, position_ids = send(np.stack([ids, positions]), self._device)[:, None]
+        # accelerate moves every tensor among the arguments to the first device. It leaves a list alone.
+        kept = wanted if self._is_split else send(np.array(wanted, np.int64), self._device)
         with intercept_attention(attention), fastest_products(self._model, len(ids)):
             logits = self._model(
                 input_ids=input_ids,
                 position_ids=position_ids,
                 attention_mask=self._no_mask,
                 use_cache=False,
-                logits_to_keep=send(np.array(wanted, np.int64), self._head_device),
+                logits_to_keep=kept,
                 return_dict=True,
                 **self._switches,
             ).logits
