@@ -34,6 +34,10 @@ def dense_mask_kernel(usual: AttentionFunction, eager: AttentionFunction, kwargs
     return eager if _needs_eager(kwargs) else sdpa_attention_forward
 
 
+def is_plain_sdpa(kernel: AttentionFunction, kwargs: dict[str, Any]) -> bool:
+    return kernel is sdpa_attention_forward and not _needs_eager(kwargs)
+
+
 def _needs_eager(kwargs: dict[str, Any]) -> bool:
     return any(kwargs.get(name) is not None for name in _NEEDS_EAGER)
 
@@ -74,7 +78,7 @@ class PackedAttention:
         self.calls += 1
         kernel = dense_mask_kernel(usual, eager, kwargs)
         queries, window = query[0].transpose(0, 1), self._windows[module]
-        if kernel is sdpa_attention_forward and not _needs_eager(kwargs):
+        if is_plain_sdpa(kernel, kwargs):
             results = [group.attend_sdpa(module, queries, stored, window, kwargs) for group in self._groups]
         else:
             results = [group.attend(kernel, module, queries, stored, window, kwargs) for group in self._groups]

@@ -1,9 +1,9 @@
-"""Score the labels after each prompt, in the fastest way that is right for the model."""
+"""Score labels, or any continuations of a prompt, in the fastest way that is right for the model."""
 
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -13,9 +13,11 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from hf_ext.devices import input_device
 from hf_ext.engine.architectures import can_pack, has_own_generate, model_obstacle
-from hf_ext.engine.label_tree import tree_scores
 from hf_ext.engine.label_trie import Branch, LabelTrie, score_edges
 from hf_ext.engine.model import CACHE_NAMES, base_model
+from hf_ext.engine.packed import common_prefix
+from hf_ext.engine.token_tree import Node, Question, Scorer, cut_branches, unanswered
+from hf_ext.engine.tree_scorer import TreeScorer
 from hf_ext.prompts import Prompt
 from hf_ext.prompts.media import media_inputs
 
@@ -31,17 +33,85 @@ def label_scores(
             False,
         )
     else:
-        caches = model_obstacle(model, False, longest) is None and not has_own_generate(model)
+        caches = _forks_its_cache(model, longest)
         packs = caches and can_pack(model)
     texts = {number: prompt.ids + lead for number, prompt in prompts.items() if packs and prompt.media is None}
     if texts:
-        yield from tree_scores(base_model(model), texts, trie, batch_size)
+        yield from _tree_scores(TreeScorer(base_model(model), keeps_branches=False), texts, trie, batch_size)
     for number, prompt in prompts.items():
         if number not in texts:
             with torch.no_grad():
                 scorer = _PromptScorer(model, prompt, lead, trie, batch_size)
                 scores = scorer.by_level() if caches else scorer.by_pairs()
             yield number, scores
+
+
+def scorer_for(model: PreTrainedModel, longest: int, batch_size: int, may_pack: bool) -> Scorer:
+    """For a decoder, and sequences of up to `longest` tokens."""
+    caches = _forks_its_cache(model, longest)
+    if caches and may_pack and can_pack(model):
+        return TreeScorer(base_model(model), keeps_branches=True)
+    return _UnpackedScorer(model, caches, batch_size)
+
+
+def _forks_its_cache(model: PreTrainedModel, longest: int) -> bool:
+    return model_obstacle(model, False, longest) is None and not has_own_generate(model)
+
+
+def _tree_scores(
+    scorer: Scorer, prompts: dict[int, list[int]], trie: LabelTrie, batch_size: int
+) -> Iterator[tuple[int, np.ndarray]]:
+    """In an order that brings together prompts which begin alike."""
+    order = sorted(prompts, key=prompts.__getitem__)
+    for first in range(0, len(order), batch_size):
+        questions: dict[int, dict[int, Question]] = {}  # by prompt and edge
+        for number in order[first : first + batch_size]:
+            end = scorer.root.then(prompts[number])
+            nodes = ((end.then(prefix), branch) for prefix, branch in trie.branches.items())
+            questions[number] = {e: Question(node, (t,)) for node, branch in nodes for t, e in branch.edges.items()}
+        scorer.answer(question for own in questions.values() for question in own.values())
+        yield from ((n, np.array([own[edge].logprob for edge in range(trie.size)])) for n, own in questions.items())
+        scorer.keep_only(end)
+
+
+class _UnpackedScorer:
+    """Keeps no keys or values, so it reads a prompt again for each round of questions."""
+
+    _LONGEST_TAIL = 128  # tokens that are fed one at a time; a node further from its neighbours gets its own prompt
+
+    def __init__(self, model: PreTrainedModel, caches: bool, batch_size: int) -> None:
+        self.root, self._model, self._caches, self._batch_size = Node(), model, caches, batch_size
+
+    def keep_only(self, node: Node) -> None:
+        cut_branches(node)
+
+    @torch.no_grad()
+    def answer(self, questions: Iterable[Question]) -> None:
+        wanted = unanswered(questions)
+        ids = {node: [step.token for step in node.path()] for node in wanted}
+        for shared, nodes in self._neighbours(ids):
+            labels = list(dict.fromkeys((*ids[n][shared:], t) for n in nodes for choice in wanted[n] for t in choice))
+            trie, prompt = LabelTrie(labels), Prompt(ids[nodes[0]][:shared], begins_text=False)
+            scorer = _PromptScorer(self._model, prompt, [], trie, self._batch_size)
+            scores = scorer.by_level() if self._caches else scorer.by_pairs()
+            for node in nodes:
+                edges = trie.branches[tuple(ids[node][shared:])].edges
+                for choice in wanted[node]:
+                    node.logprobs[choice] = float(np.logaddexp.reduce(scores[[edges[token] for token in choice]]))
+
+    def _neighbours(self, ids: dict[Node, list[int]]) -> Iterator[tuple[int, list[Node]]]:
+        """Groups of nodes, each with the length of the prefix that they share."""
+        group, shared, longest = list[Node](), 0, 0
+        for node in sorted(ids, key=ids.__getitem__):
+            common = min(shared, common_prefix(np.array(ids[group[0]]), np.array(ids[node]))) if group else 0
+            if common and max(longest, node.length) - common <= self._LONGEST_TAIL:
+                group, shared, longest = [*group, node], common, max(longest, node.length)
+                continue
+            if group:
+                yield shared, group
+            group, shared, longest = [node], node.length, node.length
+        if group:
+            yield shared, group
 
 
 class _PromptScorer:
