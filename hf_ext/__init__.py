@@ -18,9 +18,12 @@ if TYPE_CHECKING:
     from hf_ext.api.functions import stream as stream
     from hf_ext.engine.fast_decode import fast_decode as fast_decode
     from hf_ext.engine.prefix_cache import PrefixCache as PrefixCache
+    from hf_ext.extraction.function import extract as extract
+    from hf_ext.extraction.results import Extraction as Extraction
     from hf_ext.grammar.errors import GrammarError as GrammarError
     from hf_ext.grammar.grammar import Grammar as Grammar
     from hf_ext.grammar.schema.quoting import Quote as Quote
+    from hf_ext.grammar.schema.quoting import Quoted as Quoted
     from hf_ext.plugins.budget import ThinkingBudgetLogitsProcessor as ThinkingBudgetLogitsProcessor
     from hf_ext.plugins.grammar import GrammarLogitsProcessor as GrammarLogitsProcessor
     from hf_ext.plugins.stops import StopStringCriteria as StopStringCriteria
@@ -46,6 +49,7 @@ _MODULES = {
     "Completion": "hf_ext.results",
     "Delta": "hf_ext.results",
     "Detection": "hf_ext.watermark",
+    "Extraction": "hf_ext.extraction.results",
     "GenerationEvalCallback": "hf_ext.trainer",
     "Grammar": "hf_ext.grammar.grammar",
     "GrammarError": "hf_ext.grammar.errors",
@@ -55,6 +59,7 @@ _MODULES = {
     "KeyRing": "hf_ext.watermark",
     "PrefixCache": "hf_ext.engine.prefix_cache",
     "Quote": "hf_ext.grammar.schema.quoting",
+    "Quoted": "hf_ext.grammar.schema.quoting",
     "ReasoningFormat": "hf_ext.reasoning.formats",
     "ReasoningSplitter": "hf_ext.reasoning.splitter",
     "Span": "hf_ext.watermark",
@@ -64,6 +69,7 @@ _MODULES = {
     "ToolFormat": "hf_ext.tools.format",
     "astream": "hf_ext.api.functions",
     "classify": "hf_ext.api.classify",
+    "extract": "hf_ext.extraction.function",
     "fast_decode": "hf_ext.engine.fast_decode",
     "find_eos_token_ids": "hf_ext.tokens",
     "generate": "hf_ext.api.functions",

@@ -1,117 +1,106 @@
-"""Print the accuracy table: `python benchmarks/accuracy [--each 50] [--dtype float32] [MODEL ...]`.
+"""Print `extract`'s accuracy beside a peer's: `python benchmarks/accuracy --data FOLDER [SET[:ROWS] ...]`.
 
 docs/extraction.md has the method.
 """
 
 import argparse
-import functools
-import json
+import random
+import re
+import time
 
 import numpy as np
-import torch
+import peer
+import sets
 import transformers
-from documents import REPORTED, documents
-from scipy.stats import mannwhitneyu
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_ext
-from hf_ext.grammar.grammar import source_of
-from hf_ext.grammar.matchers import accepts
+from hf_ext.extraction.results import Extractions
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
-SEED, LIMIT, BATCH = 2026, 100, 25
-
-
-def first_object(text):
-    """The first JSON object in a free answer, or an empty one."""
-    try:
-        return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
-    except ValueError:
-        return {}
+LONG = "articles"  # the set that is compared with its own sentences, and not with the peer
+SPLITS, MAX_ERROR = 200, 0.3
 
 
-def with_xgrammar(model, tokenizer, batch):
-    """With its default settings, which allow any whitespace."""
-    import xgrammar
-
-    info = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=model.config.vocab_size)
-    grammar = xgrammar.GrammarCompiler(info).compile_json_schema(batch[0].kind.schema(quotes=False))
-    chats = [document.chat for document in batch]
-    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    processors = [xgrammar.contrib.hf.LogitsProcessor(grammar)]
-    output = model.generate(**inputs.to(model.device), logits_processor=processors, max_new_tokens=LIMIT)
-    texts = tokenizer.batch_decode(output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-    return [hf_ext.Completion(text) for text in texts]
+def timed(function, *arguments, **options):
+    start = time.perf_counter()
+    return function(*arguments, **options), time.perf_counter() - start
 
 
-def with_ours(model, tokenizer, batch, quotes=None, **options):
-    """With `quotes=None` there is no grammar. The source of quotes is the default: the task and the document."""
-    grammar = None if quotes is None else batch[0].kind.schema(quotes)
-    chats = [document.chat for document in batch]
-    return hf_ext.generate(model, tokenizer, chats, grammar=grammar, max_new_tokens=LIMIT, batch_size=BATCH, **options)
+def promise_kept(results, rows, schema):
+    """Of random splits in which one half gives a threshold, how many keep its promise on the other half."""
+    rng, kept, found = random.Random(0), 0, 0
+    for _ in range(SPLITS):
+        order = rng.sample(range(len(rows)), len(rows))
+        first, second = order[: len(rows) // 2], order[len(rows) // 2 :]
+        report = Extractions([results[i] for i in first], schema).evaluate(
+            [rows[i]["answer"] for i in first], MAX_ERROR
+        )
+        if report.threshold is not None:
+            values = (sets.judged(results[i].parsed, results[i].confidence, rows[i]["answer"]) for i in second)
+            accepted = [right for own in values for confidence, right in own if confidence >= report.threshold]
+            found, kept = found + 1, kept + (not accepted or 1 - np.mean(accepted) <= MAX_ERROR)
+    return f"{kept} of {found}"
 
 
-WAYS = {
-    "Prompting alone": with_ours,
-    "XGrammar": with_xgrammar,
-    "Ours": functools.partial(with_ours, quotes=False, logprobs=0),
-    "Ours, schema shown": functools.partial(with_ours, quotes=False, logprobs=0, show_schema=True),
-    "Ours, quotes": functools.partial(with_ours, quotes=True, logprobs=0),
-    "Ours, schema shown and quotes": functools.partial(with_ours, quotes=True, logprobs=0, show_schema=True),
-}
+def compare(model, tokenizer, documents, rows, examples, prompt):
+    texts, shown, schema = [row["text"] for row in rows], documents.examples(examples), documents.schema
+    ours, our_time = timed(hf_ext.extract, model, tokenizer, texts, schema, examples=shown, progress=False)
+    theirs, their_time = timed(peer.extract, model, tokenizer, texts, schema, shown, prompt)
+    records = [result.parsed for result in ours]
+    values = [v for r, row in zip(ours, rows, strict=True) for v in sets.judged(r.parsed, r.confidence, row["answer"])]
+    (absent, present), (their_absent, their_present) = (sets.absent_and_present(r, rows) for r in (records, theirs))
+    return [
+        f"{sets.f1(records, rows):.3f}, {sets.f1(theirs, rows):.3f}",
+        f"{absent:.1%}, {their_absent:.1%}",
+        f"{present:.1%}, {their_present:.1%}",
+        f"{sets.auroc(values):.3f}",
+        promise_kept(ours, rows, schema),
+        f"{our_time:.0f}, {their_time:.0f}",
+    ]
 
 
-def cells(docs, completions):
-    right, invented, confidence = [], [], []
-    for document, completion in zip(docs, completions, strict=True):
-        answer = first_object(completion.content)
-        for key, field in document.kind.fields.items():
-            right.append(str(answer.get(key)) == str(document.truth[key]))
-            confidence.append((completion.confidence or {}).get(f"/{key}", 0.0) if answer else np.nan)
-            if "x-quote" in field.schema and key in answer:
-                invented.append(str(answer[key]) not in document.chat[0]["content"])
-    right, confidence = np.array(right), np.array(confidence)
-    auroc = ""
-    if completions[0].confidence is not None:  # over the answers that are valid, since the others need no confidence
-        good, bad = (confidence[side & ~np.isnan(confidence)] for side in (right, ~right))
-        auroc = f"{mannwhitneyu(good, bad).statistic / len(good) / len(bad):.3f}"
-    unreadable = sum(not first_object(completion.content) for completion in completions)
-    return f"{right.mean():.1%}", f"{np.mean(invented):.1%}", str(unreadable), auroc
-
-
-def respelled(model, tokenizer, docs, completions):
-    """Of the free answers that fit the schema, how many the grammar would not let stand in their own tokens."""
-    fitting = changed = 0
-    for document, free in zip(docs, completions, strict=True):
-        grammar = hf_ext.Grammar.json(document.kind.schema(quotes=False), whitespace="flexible")
-        if free.finish_reason == "stop" and accepts(source_of(grammar), free.content):
-            processor = hf_ext.GrammarLogitsProcessor(tokenizer, grammar, prompt_length=0)
-            ids, scores = torch.tensor([free.token_ids]), torch.zeros(1, model.config.vocab_size)
-            fitting += 1
-            changed += not all(processor(ids[:, :n], scores)[0, token] == 0 for n, token in enumerate(free.token_ids))
-    return f"{changed} of {fitting} free answers that fit the schema spell forced text in other tokens"
+def against_sentences(model, tokenizer, documents, rows, words):
+    """Each document is cut to so many words, and its answer to the values that stand in those."""
+    whole, pieced, shortened = [], [], []
+    for row in rows:
+        text = " ".join(row["text"].split(" ")[:words])
+        answer = {key: [item for item in items if f" {item} " in f" {text} "] for key, items in row["answer"].items()}
+        sentences = re.split(r"(?<= [.!?]) ", text)
+        first, *parts = hf_ext.extract(model, tokenizer, [text, *sentences], documents.schema, progress=False)
+        whole.append(first.parsed)
+        pieced.append({key: [item for part in parts if part.valid for item in part.parsed[key]] for key in answer})
+        shortened.append({"answer": answer})
+    (right, _, expected), (right_in_pieces, *_) = (sets.counts(records, shortened) for records in (whole, pieced))
+    return (
+        f"{documents.name}: recall {right / expected:.3f} whole and {right_in_pieces / expected:.3f} in sentences, of "
+        f"{expected} values. F1 {sets.f1(whole, shortened):.3f} and {sets.f1(pieced, shortened):.3f}."
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--each", type=int, default=50, help="documents of each kind")
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("sets", nargs="*", metavar="SET[:ROWS]", help="default: every set, and its whole half")
+    parser.add_argument("--data", required=True, help="a folder of NAME.jsonl and NAME.schema.json")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--examples", type=int, nargs="+", choices=range(sets.EXAMPLES + 1), default=[0, 3])
+    parser.add_argument("--words", type=int, help=f"of each of the {LONG} (default: all)")
+    parser.add_argument("--prompt", choices=peer.PROMPTS, default=peer.BEST, help="the peer's")
+    parser.add_argument("--tuning", action="store_true", help="use the first half of each set, and not the second")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    # The first draw of the last kind showed a fault in how integers end, so it is no longer unseen.
-    docs = documents(REPORTED[:-1], arguments.each, SEED) + documents(REPORTED[-1:], arguments.each, SEED + 1)
-    by_kind = [docs[first : first + arguments.each] for first in range(0, len(docs), arguments.each)]
-    batches = [same[first : first + BATCH] for same in by_kind for first in range(0, len(same), BATCH)]
-    for name in arguments.models:
-        tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=arguments.dtype, device_map="auto")
-        print(f"\n{name}\n| Way | Fields right | Not in the source | No JSON | AUROC |\n|---|---|---|---|---|")
-        results = {}
-        for way, run in WAYS.items():
-            results[way] = [completion for batch in batches for completion in run(model, tokenizer, batch)]
-            print("| " + " | ".join([way, *cells(docs, results[way])]) + " |", flush=True)
-        print(respelled(model, tokenizer, docs, results["Prompting alone"]), flush=True)
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype, device_map="auto")
+    found = sets.read_sets(arguments.data)
+    print(f"{arguments.model}. Pairs are ours and the peer's.\n")
+    print("| Set | Rows | Examples | F1 | Absent | Present | AUROC | Promise kept | Seconds |\n" + "|---" * 9 + "|")
+    for name, _, count in (choice.partition(":") for choice in arguments.sets or found):
+        rows = found[name].half(arguments.tuning)[: int(count) if count else None]
+        if name == LONG:
+            print(against_sentences(model, tokenizer, found[name], rows, arguments.words), flush=True)
+        for examples in arguments.examples if name != LONG else ():
+            cells = compare(model, tokenizer, found[name], rows, examples, arguments.prompt)
+            print("| " + " | ".join([name, str(len(rows)), str(examples), *cells]) + " |", flush=True)
 
 
 if __name__ == "__main__":

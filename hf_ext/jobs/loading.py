@@ -15,7 +15,7 @@ import transformers
 from safetensors import safe_open
 from transformers.utils import cached_file
 
-from hf_ext.jobs.extras import import_extra
+from hf_ext.extras import import_extra
 from hf_ext.jobs.identity import Identity, digest, digest_model
 from hf_ext.tokens.chats import takes_chats, tokenizer_of
 

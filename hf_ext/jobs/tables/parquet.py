@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from hf_ext.jobs.extras import import_extra
+from hf_ext.extras import import_extra
 from hf_ext.jobs.tables.table import FileTable, TableRow
 
 _BATCH_ROWS, _BUFFER_BYTES = 256, 2**20

@@ -1,4 +1,4 @@
-"""Libraries that only some jobs need."""
+"""Libraries that only some users need."""
 
 import importlib
 from types import ModuleType
