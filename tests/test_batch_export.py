@@ -140,7 +140,7 @@ def test_a_mistake_writes_nothing(monkeypatch):
     assert_refused(export("b.csv", "c.csv"), "another input")
     assert_refused(export("a.csv", "b.csv"), "--overwrite")
     assert_refused(export("a.csv", "a.csv", "--overwrite"), "would change a.csv")
-    assert_refused(export("a.csv", "c.xlsx"), "must end in")
+    assert_refused(export("a.csv", "c.xls"), "must end in")
     assert_refused(export("a.csv", "c.tsv", "--separator", ";"), "--separator")
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "pyarrow", None)

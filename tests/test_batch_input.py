@@ -128,7 +128,8 @@ MISTAKES = [
     ("in.csv", "", "no rows"),
     ("in.csv", "text\n" + "x" * 2**23, "line 2: longer than the limit"),
     ("in.txt", CLEAN, "must end in .csv"),
-    ("in.xlsx", "PK", "Save its sheet as CSV"),
+    ("in.xls", "PK", "Save it as .xlsx"),
+    ("in.xlsx", "PK", "is not a workbook"),
     ("in.parquet", CLEAN, "Cannot read in.parquet as Parquet"),
     ("in.jsonl", '{"words": "a"}', "Its columns are: 'words'."),
 ]

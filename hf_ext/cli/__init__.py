@@ -12,6 +12,7 @@ import typer
 from hf_ext.cli.classify import classify
 from hf_ext.cli.detect import detect
 from hf_ext.cli.export import export
+from hf_ext.cli.extract import extract
 from hf_ext.cli.generate import generate
 from hf_ext.cli.keygen import keygen
 from hf_ext.cli.options import one_line
@@ -27,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, classify, export, keygen, detect):
+for command in (extract, generate, classify, export, keygen, detect):
     app.command()(command)
 
 

@@ -9,6 +9,7 @@ import typer
 
 from hf_ext.api.arguments import Arguments
 from hf_ext.cli.batch import fail
+from hf_ext.cli.options import one_line
 from hf_ext.display import terminal_safe
 from hf_ext.engine.base import Listener
 from hf_ext.jobs.chats import as_prompt, image_sources
@@ -48,6 +49,9 @@ def answer(task: Task, text: str, images: list[str], options: dict[str, Any], se
         print_record(record_of(completion))
     if completion.valid is False:
         fail(completion.error)
+    if completion.overruled:
+        named = ", ".join(pointer or "the value" for pointer in completion.overruled)
+        typer.echo(one_line("warning", f"The schema overruled the model at {named}, so check that."), err=True)
     if completion.finish_reason == "length":
         still = ", and is still valid" if completion.valid else ""
         typer.echo(f"warning: The output reached its length limit{still}. --max-new-tokens raises it.", err=True)

@@ -18,7 +18,9 @@ _INVALID_OUTPUT = 3
 
 Source = Annotated[
     str | None,
-    typer.Option("--input", metavar="PATH", help="A CSV, TSV, Parquet or JSON Lines file, or a folder of text files."),
+    typer.Option(
+        "--input", metavar="PATH", help="A CSV, TSV, .xlsx, Parquet or JSON Lines file, or a folder of texts."
+    ),
 ]
 Target = Annotated[
     str | None,
@@ -99,6 +101,9 @@ def report(target: str, summary: "Summary | None") -> None:
     if tally.cut_off:
         advice = "--max-new-tokens raises it, for a new job."
         typer.echo(f"warning: {tally.cut_off} of {tally.rows} rows reached the length limit. {advice}", err=True)
+    if tally.overruled:
+        advice = 'is not what the model wanted to write. Their "overruled" says which.'
+        typer.echo(f"warning: In {tally.overruled} of {tally.rows} rows, a value {advice}", err=True)
     if tally.failed:
         fail(f"{tally.failed} of {tally.rows} rows failed. The first is {tally.first_failure}")
 

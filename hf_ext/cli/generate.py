@@ -1,7 +1,6 @@
 """`hf-ext generate`."""
 
 import functools
-import json
 import math
 import warnings
 from pathlib import Path
@@ -90,7 +89,7 @@ def generate(
     prompting, settings = batch.read_prompting(system, raw, template, image_column, key_column, quote_column)
     if (no_strict or show_schema) and schema is None:
         raise ValueError(f"{'--no-strict' if no_strict else '--show-schema'} needs --schema.")
-    schema_value = None if schema is None else _read_schema(schema)
+    schema_value = None if schema is None else options.read_schema(schema)
     grammar = _grammar(schema_value, not no_strict, regex, choice)
     if quote_column is not None and not _has_quotes(grammar):
         raise ValueError('--quote-column needs a --schema with a string field that has "x-quote": true.')
@@ -145,18 +144,6 @@ def generate(
     else:
         assert source is not None and target is not None
         batch.report(target, run_job(task, source, target, batch_size))
-
-
-def _read_schema(path: Path) -> dict[str, Any] | bool:
-    try:
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ValueError(f"Cannot read --schema {path}: {error.strerror}. Give a file with a JSON schema.") from None
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON: {error}.") from None
-    if not isinstance(value, dict | bool):
-        raise ValueError(f'{path} must hold a JSON schema, which is an object like {{"type": "object"}}.')
-    return value
 
 
 def _grammar(schema: Any, strict: bool, regex: str | None, choice: list[str] | None) -> "Grammar | None":

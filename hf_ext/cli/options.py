@@ -1,5 +1,7 @@
 """Options and loading that the commands share."""
 
+import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -19,6 +21,18 @@ ContextWidth = Annotated[int | None, typer.Option(help="How many tokens seed eac
 
 def one_line(kind: str, message: object) -> str:
     return f"{kind}: {terminal_safe(' '.join(str(message).split()))}"
+
+
+def read_schema(path: Path) -> dict[str, Any] | bool:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ValueError(f"Cannot read --schema {path}: {error.strerror}. Give a file with a JSON schema.") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}.") from None
+    if not isinstance(value, dict | bool):
+        raise ValueError(f'{path} must hold a JSON schema, which is an object like {{"type": "object"}}.')
+    return value
 
 
 def load_watermark(

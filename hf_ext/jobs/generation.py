@@ -106,6 +106,8 @@ def record_of(completion: Completion) -> Record:
         fields["tool_calls"] = [dataclasses.asdict(call) for call in completion.tool_calls]
     if completion.logprobs is not None:
         fields |= {name: getattr(completion, name) for name in _SCORES}
+    if completion.overruled:
+        fields["overruled"] = completion.overruled
     if completion.quotes is not None:
         fields["quotes"] = completion.quotes
     return fields

@@ -37,6 +37,11 @@ def describe(settings: Identity, input_digest: str, key: int | None) -> Identity
     return identity
 
 
+def reads_documents(identity: Identity) -> bool:
+    """Whether the job takes a folder's PDF, Word and HTML files as documents, and not as text files."""
+    return identity.get("command") == "extract"
+
+
 def digest_model(folder: Path) -> str:
     """Go by a model's files: a folder can be moved, or trained over, and a hub repository can change."""
     found = hashlib.sha256()

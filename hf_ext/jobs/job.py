@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from hf_ext.jobs.chats import as_prompt
-from hf_ext.jobs.identity import Identity, describe, differences
+from hf_ext.jobs.identity import Identity, describe, differences, reads_documents
 from hf_ext.jobs.loading import Checkpoint, load_for_generation
 from hf_ext.jobs.precision import default_dtype
 from hf_ext.jobs.processes import Processes, join_processes
@@ -23,6 +23,7 @@ from hf_ext.jobs.results import Results, open_results
 from hf_ext.jobs.rows import InputRow, InputRows, Prompting
 from hf_ext.jobs.schedule import Work, run_rows
 from hf_ext.jobs.tables import open_table
+from hf_ext.jobs.tables.table import Table
 from hf_ext.jobs.worker import Method, Worker
 from hf_ext.watermark import GumbelWatermark
 from hf_ext.watermark.mark import scheme_of
@@ -38,6 +39,7 @@ class Task:
     method: Callable[[Any, Any, Any], Method[Any]]  # takes the model, its tokenizer, and a prompt for probing it
     settings: Identity  # the command's options that shape the output
     mark: GumbelWatermark | None = None
+    rows: Callable[[Table, Prompting], InputRows] = InputRows
 
     def describe(self, input_digest: str) -> Identity:
         return describe(self.settings, input_digest, None if self.mark is None else scheme_of(self.mark).key)
@@ -71,8 +73,8 @@ def run_job(task: Task, source: str, target: str, batch_size: int | None) -> Sum
             raise ValueError(f"--output must be a file outside the folder {source}, whose files are all input.")
         if Path(source).is_file() and Path(target).is_file() and Path(source).samefile(target):
             raise ValueError(f"--output is the input, {source}, which is never overwritten. Choose another.")
-        with open_table(source) as table:
-            rows = InputRows(table, task.prompting)
+        with open_table(source, reads_documents(task.settings)) as table:
+            rows = task.rows(table, task.prompting)
             _warn_of_unfilled(task.prompting, table.columns)
             with open_results(target) as results:
                 return _lead(task, processes, rows, results, batch_size)

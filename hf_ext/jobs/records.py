@@ -28,6 +28,7 @@ class Tally:
     valid: int = 0
     cut_off: int = 0
     failed: int = 0
+    overruled: int = 0  # rows that are valid all the same
     tokens: int = 0
     first_failure: str = ""
 
@@ -36,6 +37,7 @@ class Tally:
         self.rows += 1
         self.valid += not (cut_off or record["error"])
         self.cut_off += cut_off
+        self.overruled += bool(record.get("overruled") and not record["error"])
         self.tokens += sum(answer.get("num_tokens", 0) for answer in record.get("choices", [record]))
         if record["error"]:
             self.failed += 1

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_ext.jobs.chats import as_prompt, has_images, image_sources, read_messages
-from hf_ext.jobs.tables.table import Table, TableRow, find_column
+from hf_ext.jobs.tables.table import InputChanged, Table, TableRow, find_column
 from hf_ext.jobs.template import BRACES, Template
 
 _IMAGE_COLUMNS = ("image", "images")
@@ -51,37 +51,37 @@ class InputRows:
         names = [table.prompt_column, "id", "custom_id", *([] if table.plain_text else ["messages", "body", "url"])]
         self._columns = {name: column for name in names if (column := find_column(name, table.columns)) is not None}
         for name in template.columns if template else ():
-            self._require(name, "--template", BRACES if not name.replace(" ", "_").isidentifier() else "")
+            self.require(name, "--template", BRACES if not name.replace(" ", "_").isidentifier() else "")
         for name in prompting.image_columns or ():
-            self._require(name, "--image-column")
+            self.require(name, "--image-column")
         if prompting.key_column is not None:
-            self._require(prompting.key_column, "--key-column")
+            self.require(prompting.key_column, "--key-column")
         if prompting.quote_column is not None:
-            self._require(prompting.quote_column, "--quote-column")
+            self.require(prompting.quote_column, "--quote-column")
         asks = self._columns.keys() & {table.prompt_column, "messages"} or {"body", "custom_id"} <= self._columns.keys()
         if template is None and not asks:
             raise ValueError(
-                f'{table.name} has no column "prompt". {self._listing()} '
+                f'{table.name} has no column "prompt". {self.listing()} '
                 f'Say what to ask with --template, such as "Summarise: {{{table.columns[-1][:40]}}}". {table.advice}'
                 if table.columns
                 else f"The rows of {table.name} have no fields."
             )
         if template is not None and not template.columns and not (prompting.image_columns or self.unused_images()):
-            raise ValueError(f"--template names no column, so all rows would be alike. {self._listing()} {BRACES}")
+            raise ValueError(f"--template names no column, so all rows would be alike. {self.listing()} {BRACES}")
         if all(row.error for row in self):
             first = next(iter(self))
             raise ValueError(f"No row of {table.name} can be used. Line {first.line}: {first.error}")
 
-    def _require(self, name: str, flag: str, advice: str = "") -> None:
+    def require(self, name: str, flag: str, advice: str = "") -> None:
         column = find_column(name, self.table.columns)
         if column is None:
             raise ValueError(
                 f"{flag} names the column {name[:80]!r}, which {self.table.name} does not have. "
-                f"{self._listing()} {advice or self.table.advice}"
+                f"{self.listing()} {advice or self.table.advice}"
             )
         self._columns[name] = column
 
-    def _listing(self) -> str:
+    def listing(self) -> str:
         names = [repr(name[:80]) for name in self.table.columns[:_LISTED]]
         return f"Its columns are: {', '.join(names)}{', ...' * (len(self.table.columns) > _LISTED)}."
 
@@ -108,6 +108,8 @@ class InputRows:
             if row.error:
                 raise ValueError(row.error)
             return InputRow(index, row.line, name, self._prompt(row), self._key_label(row), self._quoted(row))
+        except InputChanged:
+            raise
         except ValueError as error:
             return InputRow(index, row.line, name, error=str(error))
 

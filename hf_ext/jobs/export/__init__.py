@@ -10,28 +10,36 @@ from pathlib import Path
 
 from hf_ext.jobs.export.columns import Layout
 from hf_ext.jobs.export.writers import write_delimited, write_parquet
+from hf_ext.jobs.identity import Identity, reads_documents
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.results import VERSION, job_file_of
 from hf_ext.jobs.tables import open_table
 from hf_ext.jobs.tables.table import Table, TableRow
 
-_SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
+_SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None, ".xlsx": None}
 
 
 def export_table(results: str, source: str, target: str, separator: str | None, overwrite: bool) -> int:
     """Write a row for each of the input's, and return their number. The table appears whole or not at all."""
-    separator = _check_target(target, separator, overwrite, [results, source])
+    separator = check_target(target, separator, overwrite, [results, source])
     if not os.path.isfile(results):
         raise ValueError(f"There is no file {results}. Give the --output of a job.")
-    with open_table(source) as table:
-        _check_input(results, table)
-        layout = Layout(table.columns, _joined(table, results))
-        rows = _joined(table, results, layout.records)  # a job that is running will have added more by now
-        with _replacing(target) as path:
-            if separator is None:
-                write_parquet(path, layout, rows, table)
+    stored = _identity_of(results)
+    with open_table(source, reads_documents(stored)) as table:
+        if stored["input"] != table.digest:
+            raise ValueError(f"{results} was made from another input than {table.name}, or that has changed since.")
+        layout = Layout(table.columns, joined_rows(table, results))
+        rows = joined_rows(table, results, layout.records)  # a job that is running will have added more by now
+        with replacing(target) as path:
+            header, values = [column.name for column in layout.columns], itertools.starmap(layout.values, rows)
+            if separator is not None:
+                write_delimited(path, header, values, separator)
+            elif target.lower().endswith(".xlsx"):
+                from hf_ext.jobs.export.workbook import write_workbook  # openpyxl is slow to import
+
+                write_workbook(path, header, ((row, ()) for row in values))
             else:
-                write_delimited(path, layout, rows, separator)
+                write_parquet(path, layout, rows, table)
     if missing := table.count - layout.records:
         warnings.warn(
             f"The job is not complete: the last {missing} of {table.count} rows have no result.", stacklevel=1
@@ -39,11 +47,11 @@ def export_table(results: str, source: str, target: str, separator: str | None, 
     return table.count
 
 
-def _check_target(target: str, separator: str | None, overwrite: bool, read: list[str]) -> str | None:
-    """Return the separator, or None for Parquet."""
+def check_target(target: str, separator: str | None, overwrite: bool, read: list[str]) -> str | None:
+    """Return the separator, or None for Parquet and workbooks."""
     path, suffix = Path(target).resolve(), Path(target).suffix.lower()
     if suffix not in _SEPARATORS:
-        raise ValueError(f"--output must end in .csv, .tsv or .parquet, which tells the format. Got {target}.")
+        raise ValueError(f"--output must end in .csv, .tsv, .xlsx or .parquet, which tells the format. Got {target}.")
     if separator is not None and (suffix != ".csv" or separator not in (",", ";", "|")):
         raise ValueError("--separator is a comma, a semicolon or a bar, and applies only to a .csv file.")
     if not path.parent.is_dir():
@@ -56,19 +64,18 @@ def _check_target(target: str, separator: str | None, overwrite: bool, read: lis
     return separator or _SEPARATORS[suffix]
 
 
-def _check_input(results: str, table: Table) -> None:
+def _identity_of(results: str) -> Identity:
     try:
-        stored = json.loads(job_file_of(results).read_bytes())["input"]
+        stored = json.loads(job_file_of(results).read_bytes())
+        return stored | {"input": stored["input"]}
     except (OSError, ValueError, KeyError, TypeError):
         raise ValueError(
             f"{results} needs its {job_file_of(results).name} beside it, to show which input it belongs to. "
             "That file is missing or damaged."
         ) from None
-    if stored != table.digest:
-        raise ValueError(f"{results} was made from another input than {table.name}, or that has changed since.")
 
 
-def _joined(table: Table, results: str, limit: int | None = None) -> Iterator[tuple[TableRow, Record | None]]:
+def joined_rows(table: Table, results: str, limit: int | None = None) -> Iterator[tuple[TableRow, Record | None]]:
     records = itertools.islice(_records(results), limit)
     for row, found in itertools.zip_longest(table, records):
         if found is not None and (row is None or found[1].get("line") != row.line):
@@ -91,7 +98,7 @@ def _records(results: str) -> Iterator[tuple[int, Record]]:
 
 
 @contextlib.contextmanager
-def _replacing(target: str) -> Iterator[Path]:
+def replacing(target: str) -> Iterator[Path]:
     path = Path(target).resolve()
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:

@@ -5,12 +5,12 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from hf_ext.extras import import_extra
 from hf_ext.jobs.export.columns import Column, Layout
-from hf_ext.jobs.extras import import_extra
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.tables.parquet import ParquetTable
 from hf_ext.jobs.tables.table import Table, TableRow, is_utf8
@@ -23,16 +23,20 @@ _NEGATIVE_NUMBER = re.compile(r"-[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?%?")
 _CHUNK_ROWS, _GROUP_BYTES = 256, 2**25
 
 
-def write_delimited(path: Path, layout: Layout, rows: Rows, separator: str) -> None:
+def write_delimited(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]], separator: str) -> None:
     # Excel needs the byte-order mark to read UTF-8.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, delimiter=separator)
-        writer.writerow(_cell(column.name) for column in layout.columns)
-        writer.writerows(map(_cell, layout.values(row, record)) for row, record in rows)
+        writer.writerow(map(_cell, header))
+        writer.writerows(map(_cell, values) for values in rows)
+
+
+def cell_text(value: Any) -> str:
+    return "" if value is None else _json(value) if isinstance(value, list | dict | bool) else _text(value)
 
 
 def _cell(value: Any) -> str:
-    text = "" if value is None else _json(value) if isinstance(value, list | dict | bool) else _text(value)
+    text = cell_text(value)
     return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
 
 

@@ -6,31 +6,39 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hf_ext.jobs.tables.delimited import DelimitedTable
+from hf_ext.jobs.tables.documents import DocumentFolder, is_document
 from hf_ext.jobs.tables.folder import FolderTable
 from hf_ext.jobs.tables.json_lines import JsonLinesTable
 from hf_ext.jobs.tables.parquet import ParquetTable
 from hf_ext.jobs.tables.table import Table
 
 _UNREAD = {
-    **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods", ".numbers"], "a workbook. Save its sheet as CSV in UTF-8"),
+    **dict.fromkeys([".xls", ".ods", ".numbers"], "a workbook of another kind. Save it as .xlsx, or as CSV in UTF-8"),
     **dict.fromkeys([".gz", ".zip", ".bz2", ".xz", ".zst"], "compressed. Unpack it first"),
 }
 
 
 @contextlib.contextmanager
-def open_table(name: str) -> Iterator[Table]:
+def open_table(name: str, as_documents: bool = False, flag: str = "--input") -> Iterator[Table]:
     """The name's ending tells the format. Any that is not known means JSON Lines."""
     path, suffix = Path(name), Path(name).suffix.lower()
     if name == "-" or (path.exists() and not path.is_file() and not path.is_dir()):
         raise ValueError(
-            f"--input must be a file or a folder, which can be read again to resume, and {name} is neither."
+            f"{flag} must be a file or a folder, which can be read again to resume, and {name} is neither."
         )
     if not name or not path.exists():
-        raise ValueError(f"--input {name} does not exist.")
-    if path.is_dir():
+        raise ValueError(f"{flag} {name} does not exist.")
+    if as_documents and (path.is_dir() or is_document(name)):
+        yield DocumentFolder(name)
+    elif path.is_dir():
         yield FolderTable(name)
     elif suffix in _UNREAD:
         raise ValueError(f"{name} is {_UNREAD[suffix]}.")
+    elif suffix in (".xlsx", ".xlsm"):
+        from hf_ext.jobs.tables.workbook import WorkbookTable  # openpyxl is slow to import
+
+        with open(name, "rb") as data:
+            yield WorkbookTable(data)
     elif suffix in (".parquet", ".pq"):
         with open(name, "rb") as data:
             yield ParquetTable(data)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from hf_ext.jobs.tables.table import MAX_CHARACTERS, Table, TableRow, changed, is_utf8, stamp_of
+from hf_ext.jobs.tables.table import MAX_CHARACTERS, InputChanged, Table, TableRow, is_utf8, stamp_of
 
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")  # which file managers leave behind
 
@@ -15,37 +15,55 @@ class FolderTable(Table):
     prompt_column, plain_text = "text", True
 
     def __init__(self, name: str) -> None:
-        self.name, self.folder, self.columns = name, Path(name).absolute(), ["id", "text"]
-        self._stamps = {path: _stamp(self.folder / path) for path in sorted(_paths(self.folder))}
+        self.find_files(name)
+        self.columns = ["id", "text"]
         digest, has_text = hashlib.sha256(), False
         for row in self:
             digest.update(json.dumps(row.cells).encode())
             has_text = has_text or bool(row.cells.get("text"))
         self.digest, self.count = digest.hexdigest(), len(self._stamps)
-        if not self.count:
-            raise ValueError(f"The folder {name} has no files.")
         if not has_text and any(path.endswith(".parquet") for path in self._stamps):
             raise ValueError(
                 f"{name} holds Parquet files, and a folder is read as text files. Give one of them as --input, "
                 "or join them into one."
             )
 
+    def find_files(self, name: str) -> None:
+        path = Path(name).absolute()
+        self.name, self.folder = name, path if path.is_dir() else path.parent
+        names = sorted(_paths(path)) if path.is_dir() else [path.name]
+        self._stamps = {own: _stamp(self.folder / own) for own in names}
+        if not names:
+            raise ValueError(f"The folder {name} has no files.")
+
     def __iter__(self) -> Iterator[TableRow]:
-        for number, (name, stamp) in enumerate(self._stamps.items(), 1):
-            path = self.folder / name
-            if stamp is None:
-                yield TableRow(number, {"id": name}, f"{name} is a link to a file that does not exist.")
-                continue
-            with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-                text = file.read(MAX_CHARACTERS + 1)
-            if stamp_of(path) != stamp:
-                raise changed(Path(self.name, name))
-            if not is_utf8(text) or "\0" in text:
-                yield TableRow(number, {"id": name}, f"{name} is not UTF-8 text. Save it as plain text in UTF-8.")
-            elif len(text) > MAX_CHARACTERS:
-                yield TableRow(number, {"id": name}, f"{name} is past the limit of {MAX_CHARACTERS:,} characters.")
-            else:
-                yield TableRow(number, {"id": name, "text": text})
+        for number, name in enumerate(self._stamps, 1):
+            try:
+                yield TableRow(number, {"id": name, "text": self.text_of(name)})
+            except InputChanged:
+                raise
+            except ValueError as error:
+                yield TableRow(number, {"id": name}, str(error))
+
+    def text_of(self, name: str) -> str:
+        """Raises `ValueError` if this file has none."""
+        if (stamp := self._stamps[name]) is None:
+            raise ValueError(f"{name} is a link to a file that does not exist.")
+        try:
+            text = self._text(name)
+        finally:
+            if stamp_of(self.folder / name) != stamp:
+                raise InputChanged(Path(self.name, name))
+        if len(text) > MAX_CHARACTERS:
+            raise ValueError(f"{name} is past the limit of {MAX_CHARACTERS:,} characters.")
+        return text
+
+    def _text(self, name: str) -> str:
+        with (self.folder / name).open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+        if not is_utf8(text) or "\0" in text:
+            raise ValueError(f"{name} is not UTF-8 text. Save it as plain text in UTF-8.")
+        return text
 
 
 def _paths(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:

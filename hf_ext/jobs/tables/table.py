@@ -42,7 +42,7 @@ class FileTable(Table):
 
     def check_unchanged(self) -> None:
         if stamp_of(self._descriptor) != self._stamp:
-            raise changed(self.name)
+            raise InputChanged(self.name)
 
 
 def stamp_of(file: int | Path) -> tuple[int, int]:
@@ -50,8 +50,11 @@ def stamp_of(file: int | Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def changed(name: object) -> ValueError:
-    return ValueError(f"{name} changed while the job ran. Put it back as it was to resume.")
+class InputChanged(ValueError):
+    """It stops the job, where other faults fail one row."""
+
+    def __init__(self, name: object) -> None:
+        super().__init__(f"{name} changed while the job ran. Put it back as it was to resume.")
 
 
 def is_utf8(text: str) -> bool:
