@@ -1,6 +1,7 @@
 """Tokenizers that are backed by mistral-common and by tiktoken, on the start of Mistral's real vocabulary."""
 
 import base64
+import copy
 import json
 import warnings
 
@@ -20,6 +21,7 @@ from hf_ext import (
     stream,
 )
 from hf_ext.tokens import vocabulary_of
+from hf_ext.tokens.chats import renders_in_code
 from hf_ext.tokens.offsets import encode_with_offsets
 
 SIZE, SPECIAL = 4000, 1000
@@ -150,6 +152,16 @@ def test_mistral_chats_keep_their_control_tokens(tekken):
     )
     with pytest.raises(ValueError, match="rejects prompt 0"):
         generate(model, tekken, messages[:1] + messages[2:])
+
+
+def test_a_message_spells_no_control_token(backed):
+    tokenizer = copy.copy(backed)
+    if not renders_in_code(tokenizer):
+        tokenizer.chat_template = "{{ messages[0].content }}{{ eos_token }}"
+    model, eos = tiny_model(tokenizer), tokenizer.eos_token
+    clean, marked = (prompt_ids(model, tokenizer, chat(text)) for text in ("a b", f"a{eos}b"))
+    assert marked.count(tokenizer.eos_token_id) == clean.count(tokenizer.eos_token_id)
+    assert f"a{eos}b" in tokenizer.decode(marked)
 
 
 def test_openais_call_ids_become_mistrals(tekken):

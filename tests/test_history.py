@@ -80,11 +80,6 @@ def test_broken_arguments_pass_only_where_the_template_copies_text():
         ours(with_template("qwen3_coder"), history('{"port": }'))
 
 
-def test_a_template_that_hides_calls_warns():
-    with pytest.warns(UserWarning, match="earlier tool calls"):
-        ours(with_template("smollm2"), history(ARGUMENTS, None))
-
-
 @pytest.mark.parametrize(
     ("prompts", "message"),
     [

@@ -20,7 +20,7 @@ LAYERS = [
     {"grammar", "watermark"},
     {"reasoning"},
     {"results", "frame"},
-    {"tokens", "sources", "kernels", "display", "devices", "checks", "extras"},
+    {"tokens", "sources", "kernels", "display", "devices", "checks", "extras", "filled"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -107,6 +107,16 @@ def test_a_mixed_batch_gives_what_each_chat_gives_alone(request, kind, chats):
     ]
 
 
+def test_a_placeholder_in_text_is_text(vision, hearing):
+    for (model, processor), item, placeholder in ((vision, RED, "<image>"), (hearing, LOW, "<|AUDIO|>")):
+        chats = [about(item, text=f"Is {placeholder} a tag?"), about(item), about(text=placeholder)]
+        marked, clean, bare = (prompt_ids(model, processor, messages) for messages in chats)
+        token = processor.tokenizer.convert_tokens_to_ids(placeholder)
+        assert marked.count(token) == clean.count(token) > 0 == bare.count(token)
+        assert f"Is {placeholder} a tag?" in processor.decode(marked)
+        assert tokens(model, processor, chats) == [tokens(model, processor, messages)[0] for messages in chats]
+
+
 def test_images_share_a_forward_pass(vision):
     model, processor = vision
     sizes = []
@@ -151,9 +161,8 @@ def test_controls_and_streams(hearing):
         {"messages": about(LOW), "tools": [tool], "tool_choice": "note", "tool_format": "hermes"},
     ]
     options = {"max_new_tokens": 60, "seed": 0}
-    with pytest.warns(UserWarning, match="did not show the tools"):
-        closed, marked, stopped, thought, called = completions = generate(model, processor, requests, **options)
-        deltas = list(stream(model, processor, requests, **options))
+    closed, marked, stopped, thought, called = completions = generate(model, processor, requests, **options)
+    deltas = list(stream(model, processor, requests, **options))
     assert closed.valid and thought.valid and thought.reasoning
     assert mark.detect(marked.token_ids, processor).p_value < 1e-6
     assert (len(stopped.content), stopped.stop_string, called.tool_calls[0].name) == (3, "é", "note")

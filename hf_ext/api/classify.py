@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Generator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
@@ -106,7 +107,10 @@ class Classifier:
             raise ValueError(f"Prompt {position}: {next(iter(options))} does not apply to classify(). Leave it out.")
         prompt, config = self._encoder.encode(given, position, None, self._template_kwargs), self._model.config
         is_raw = isinstance(given, str | Prompt)
-        frame = Frame((), "", self._eos_ids[0]) if is_raw else self._chat_frame(prompt.begins_text)
+        frame = (
+            Frame((), "", self._eos_ids[0]) if is_raw else self._chat_frame(prompt.begins_text, prompt.media is None)
+        )
+        prompt = replace(prompt, ids=frame.after(prompt.ids))
         if config.is_encoder_decoder:
             frame = Frame((self._decoder_start(),), "", frame.end, is_target=True)
         longest = max(map(len, self._trie(frame).labels))

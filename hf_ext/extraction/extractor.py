@@ -24,12 +24,13 @@ from hf_ext.grammar.grammar import Grammar, as_grammar, quoted_text, schema_of
 from hf_ext.grammar.schema import CompiledSchema
 from hf_ext.grammar.schema.description import describe_fields
 from hf_ext.options.settings import context_length
-from hf_ext.tokens import model_eos_ids, vocabulary_of
+from hf_ext.tokens import vocabulary_of
 from hf_ext.tokens.chats import tokenizer_of
 from hf_ext.tokens.offsets import encode_with_offsets
 
 # In tokens. A model lists only the first few items of a long text, so lists are read in much smaller windows.
 _WINDOW, _LIST_WINDOW, _LEAST_WINDOW = 768, 72, 24
+_TOKENIZED_AT_ONCE = 100_000  # characters; a tokenizer needs over 100 bytes of memory for each
 _HELD_CPU, _HELD_ACCELERATOR = 1024, 8192  # tokens of the windows that are under way at once
 
 
@@ -79,8 +80,7 @@ class Extractor:
             )
         if fields:
             scorer = scorer_for(model, overhead + 5 * self._window // 2, self.batch_size, options.may_pack)
-            lead = prompters[-1].answer_lead(model_eos_ids(model, self._tokenizer) or (0,))
-            self.reader = Reader(scorer, Speller(vocabulary), prompters[-1], lead, fields, shown)
+            self.reader = Reader(scorer, Speller(vocabulary), prompters[-1], fields, shown)
         self._held = _HELD_CPU if input_device(model).type == "cpu" else _HELD_ACCELERATOR
 
     def run(
@@ -103,7 +103,10 @@ class Extractor:
         self._extract([self._cut("Hello 1")], lambda: None)
 
     def _cut(self, text: str) -> _Document:
-        starts = encode_with_offsets(self._tokenizer, text)[1][:, 0].tolist() or [0]
+        starts = []
+        for first in range(0, len(text), _TOKENIZED_AT_ONCE):
+            offsets = encode_with_offsets(self._tokenizer, text[first : first + _TOKENIZED_AT_ONCE])[1]
+            starts += (offsets[:, 0] + first).tolist()
         starts = list(itertools.accumulate([0, *starts[1:]], max))
         windows, small = (cut_windows(text, starts, min(size, self._window)) for size in (_WINDOW, _LIST_WINDOW))
         return _Document(text, windows, small, len(starts))

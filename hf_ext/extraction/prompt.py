@@ -1,14 +1,17 @@
 """The prompt: the fields, the user's instructions and examples, and then a text."""
 
 import functools
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hf_ext.extraction.fields import Field
+from hf_ext.filled import Filled
 from hf_ext.prompts import Prompt, PromptEncoder
-from hf_ext.prompts.labels import reply_frame
+from hf_ext.prompts.labels import Frame, reply_frame
 from hf_ext.sources import Source
+from hf_ext.tokens import vocabulary_of
 from hf_ext.tokens.chats import takes_chats, tokenizer_of
 
 
@@ -32,16 +35,32 @@ class Prompter:
         text = _tidy(text)
         if not self._is_chat:
             shown = "".join(f"Text: {example}\nJSON:\n{answer}\n\n" for example, answer in self._turns)
-            return self._encoder.encode(f"{shown}Text: {text}\nJSON:\n", 0, None, {}, self._task)
-        chat = []
+            return self._encoder.encode(Filled.of([(f"{shown}Text: {text}\nJSON:\n", True)]), 0, None, {}, self._task)
+        chat, shield = [], self._encoder.shield(self._template_kwargs.get("chat_template"))
         for example, answer in self._turns:
-            chat += [{"role": "user", "content": f"Text: {example}"}, {"role": "assistant", "content": answer}]
+            chat += [
+                {"role": "user", "content": f"Text: {example}"},
+                {"role": "assistant", "content": shield.cover(answer)},
+            ]
         chat.append({"role": "user", "content": f"Text: {text}"})
         return self._encoder.encode(chat, 0, None, self._template_kwargs, self._task)
 
-    def answer_lead(self, eos_ids: tuple[int, ...]) -> list[int]:
-        """What the template puts between the prompt and an answer, such as empty reasoning."""
-        return list(reply_frame(self._tokenizer, self._template_kwargs, eos_ids, True).lead) if self._is_chat else []
+    def encode_to_answer(self, text: str) -> list[int]:
+        """With what the template puts between the prompt and an answer, such as empty reasoning."""
+        ids = self.encode(text).ids
+        return self._frame.after(ids) + self._lead if self._is_chat else ids
+
+    @functools.cached_property
+    def _frame(self) -> Frame:
+        return reply_frame(
+            self._tokenizer, self._template_kwargs, (self._tokenizer.eos_token_id,), True, may_replace=True
+        )
+
+    @functools.cached_property
+    def _lead(self) -> list[int]:
+        vocabulary = vocabulary_of(self._tokenizer)
+        spaced = vocabulary.encode(f"{self._frame.space}{{".encode())
+        return [*self._frame.lead, *itertools.takewhile(lambda token: vocabulary[token].isspace(), spaced)]
 
 
 def _tidy(text: str) -> str:

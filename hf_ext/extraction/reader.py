@@ -50,11 +50,10 @@ class Reader:
         scorer: Scorer,
         speller: Speller,
         prompter: Prompter,
-        lead: list[int],
         fields: list[Field],
         examples: Sequence[Example],
     ) -> None:
-        self._scorer, self._speller, self._prompter, self._lead = scorer, speller, prompter, lead
+        self._scorer, self._speller, self._prompter = scorer, speller, prompter
         self.fields, self._examples = fields, examples
 
     def read(self, readings: list[Reading]) -> list[list[Candidate]]:
@@ -72,7 +71,7 @@ class Reader:
             self._scorer.keep_only(self._answer_to(_NO_TEXT))  # and so the prefix that all prompts share
 
     def _answer_to(self, text: str) -> Node:
-        return self._scorer.root.then(self._prompter.encode(text).ids + self._lead)
+        return self._scorer.root.then(self._prompter.encode_to_answer(text))
 
     @functools.cached_property
     def _expectations(self) -> dict[Field, Expectation]:

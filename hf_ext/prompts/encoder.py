@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
+import json
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hf_ext.prompts.history import PROBE_TOOL, HistoryShaper
 from hf_ext.prompts.media import Media, check_kinds, process
-from hf_ext.prompts.messages import Message, media_parts, parts_of, read_chat
+from hf_ext.prompts.messages import Message, media_parts, parts_of, read_chat, texts_in
+from hf_ext.prompts.prefill import opened_tag, without_empty_block
+from hf_ext.prompts.shield import Rewritten, Shield, is_covered
 from hf_ext.tokens import vocabulary_of
 from hf_ext.tokens.chats import chat_ids, chat_text, is_processor, renders_in_code, takes_chats, tokenizer_of
+
+MAX_CHARACTERS = 2**23  # about two million tokens; a tokenizer needs over 100 bytes of memory for each
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class PromptEncoder:
     def __init__(self, tokenizer_or_processor: Any) -> None:
         self._processor: Any = tokenizer_or_processor if is_processor(tokenizer_or_processor) else None
         self._tokenizer = tokenizer_of(tokenizer_or_processor)
+        self._shields: dict[str | None, Shield] = {}
         self._shapers: dict[tuple[str | None, bool], HistoryShaper] = {}
 
     def encode(
@@ -44,6 +50,8 @@ class PromptEncoder:
             if instruction:
                 raise ValueError(f'Prompt {index}: show_schema cannot add to "input_ids". Pass text or messages.')
             return prompt
+        if (size := sum(map(len, texts_in([prompt, tools, instruction])))) > MAX_CHARACTERS:
+            raise ValueError(f"Prompt {index} has {size:,} characters, past the limit of {MAX_CHARACTERS:,}. Split it.")
         if not isinstance(prompt, str):
             encoded = self._encode_chat(prompt, index, tools, template_kwargs, instruction)
         else:
@@ -51,8 +59,10 @@ class PromptEncoder:
                 warnings.warn(
                     "chat_template_kwargs does not apply to a string, which is raw text. Pass messages.", stacklevel=2
                 )
-            text = f"{instruction}\n\n{prompt}" if instruction else prompt
-            encoded = Prompt(self._tokenize(text, index, add_special_tokens=True), begins_text=False)
+            shield, lead = self.shield(), f"{instruction}\n\n" if instruction else ""
+            text = shield.cover(lead) + shield.cover_raw(prompt)
+            ids = self._tokenize(text, index, add_special_tokens=True)
+            encoded = Prompt(ids if text == lead + prompt else shield.uncover(ids).ids, begins_text=False)
         if not encoded.ids:
             raise ValueError(f"Prompt {index} is empty. Give the model at least one token.")
         return encoded
@@ -78,26 +88,35 @@ class PromptEncoder:
     def _encode_chat(
         self, chat: object, index: int, tools: list[Any] | None, given: Mapping[str, Any], instruction: str
     ) -> Prompt:
-        messages = self._read(chat, index, bool(tools), given.get("chat_template"), instruction)
-        prefilled = messages[-1]["role"] == "assistant"
+        template = given.get("chat_template")
+        if tools and (template or takes_chats(self._tokenizer)) and not self._shaper(template, True).shows_tools:
+            described = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+            instruction = f"{instruction}\n\nYou can call these tools:\n{described}".lstrip()
+        read, shield = self._read(chat, index, bool(tools), template, instruction), self.shield(template)
+        prefilled = read[-1]["role"] == "assistant"
         options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled, "tools": tools, **given}
+        options |= {name: shield.cover(options[name]) for name in ("tools", "documents") if options.get(name)}
+        messages, tag = shield.cover_chat(read), opened_tag(read[-1]) if prefilled else ""
+        rewrite = functools.partial(self._rewrite, shield, tag) if tag or is_covered([messages, options]) else None
         in_code, media = renders_in_code(self._tokenizer), None
         if media_parts(messages) or (self._processor is not None and not in_code):
-            ids, media = self._process(messages, index, options)
-        elif in_code:
+            ids, media = self._process(Media(self._processor, messages, options, rewrite), index)
+            return Prompt(ids, begins_text=not prefilled, media=media)
+        if in_code:
             with _blaming("The chat template", index):
                 ids = chat_ids(self._tokenizer, messages, **options)
         else:
             ids = self._tokenize(self._render(messages, index, options), index, add_special_tokens=False)
-        if tools:
-            text = vocabulary_of(self._tokenizer).join(ids)
-            if not any(tool["function"]["name"].encode() in text for tool in tools):
-                warnings.warn(
-                    "The chat template did not show the tools to the model. Some need a system message for that; "
-                    "otherwise describe the tools in the prompt.",
-                    stacklevel=2,
-                )
-        return Prompt(ids, begins_text=not prefilled, media=media)
+        return Prompt(ids if rewrite is None else rewrite(ids).ids, begins_text=not prefilled)
+
+    def shield(self, template: str | None = None) -> Shield:
+        if template not in self._shields:
+            self._shields[template] = Shield(self._tokenizer, self._processor, template or "")
+        return self._shields[template]
+
+    def _rewrite(self, shield: Shield, opened: str, ids: list[int]) -> Rewritten:
+        prompt = shield.uncover(ids)
+        return without_empty_block(vocabulary_of(self._tokenizer), prompt, opened) if opened else prompt
 
     def _read(self, chat: object, index: int, has_tools: bool, template: str | None, instruction: str) -> list[Message]:
         try:
@@ -110,7 +129,9 @@ class PromptEncoder:
             if not template and not takes_chats(self._tokenizer):
                 raise ValueError("It is a chat, but this tokenizer has no chat template. Pass raw text instead.")
             shaper = self._shaper(template, has_tools)
-            return shaper.shape(shaper.instructed(messages, instruction) if instruction else messages)
+            shaped = shaper.shape(messages)
+            shaper.check_shown(shaped)
+            return shaper.shape(shaper.instructed(messages, instruction)) if instruction else shaped
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"Prompt {index}: {error}") from None
@@ -129,15 +150,15 @@ class PromptEncoder:
         with _blaming("The chat template", index):
             return chat_text(self._tokenizer, messages, **options)
 
-    def _process(self, messages: list[Message], index: int, options: dict[str, Any]) -> tuple[list[int], Media | None]:
+    def _process(self, media: Media, index: int) -> tuple[list[int], Media | None]:
         """A processor has its own rule for BOS, so it also encodes the chats that have no media."""
+        messages, options = media.messages, media.options
         check_kinds(self._processor, messages, index)
         if not renders_in_code(self._tokenizer):
             self._check_shown(messages, index, options)
             if not isinstance(self._processor.chat_template, str):  # it has none, or would not pick the one for tools
                 template = self._tokenizer.get_chat_template(options.get("chat_template"), options["tools"])
-                options = options | {"chat_template": template}
-        media = Media(self._processor, messages, options)
+                media = replace(media, options=options | {"chat_template": template})
         with _blaming("The processor", index):
             ids = process([media])["input_ids"][0].tolist()
         return ids, media if media.kinds else None

@@ -9,12 +9,11 @@ import hashlib
 import itertools
 import json
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hf_ext.prompts.messages import MEDIA_KINDS, Message, Part, parts_of
+from hf_ext.prompts.messages import MEDIA_KINDS, Message, Part, parts_of, texts_in
 
 _WORD, _NAME, _KEY = "probeword", "probe_tool", "probe_key"
 _QUESTION = {"role": "user", "content": "Hi"}
@@ -46,18 +45,36 @@ class HistoryShaper:
 
     def __init__(self, render: Callable[[list[Message]], str], source: str | None) -> None:
         self._render, self._source = render, source
+        self._shown_outlines: set[tuple[tuple[str, int], ...]] = set()
         self._shows_role = functools.cache(self._probe_role)
 
     def shape(self, messages: list[Message]) -> list[Message]:
-        if calling := [message for message in messages if "tool_calls" in message]:
-            if self._call_shape is None and not all(message.get("content") for message in calling):
-                warnings.warn(
-                    "The chat template does not show the model its earlier tool calls. "
-                    'Write each call in its message\'s "content", as Completion.message does.',
-                    stacklevel=2,
-                )
+        if any("tool_calls" in message for message in messages):
+            if self._call_shape is None:
+                messages = list(map(_with_calls_as_text, messages))
             messages = self._with_calls(messages, self._call_shape or _CallShape())
         return [self._with_content(self._with_role(message)) for message in messages]
+
+    def check_shown(self, messages: list[Message]) -> None:
+        """Templates skip roles that they do not know, and some skip a known one where they do not expect it."""
+        outline = tuple((message["role"], len(message.get("tool_calls", ()))) for message in messages)
+        if outline in self._shown_outlines:
+            return
+        words = {n: f"{_WORD}{n}x" for n, message in enumerate(messages) if message["role"] != "assistant"}
+        probes = [self._with_content(m | {"content": words[n]}) if n in words else m for n, m in enumerate(messages)]
+        text = self._probe(probes).lower()
+        for position, word in words.items() if text else ():
+            if word not in text:
+                raise ValueError(
+                    f"The chat template leaves out message {position}, whose role is {outline[position][0]!r:.40}. "
+                    'Give it a role that this model knows, such as "user".'
+                )
+        self._shown_outlines.add(outline)
+
+    @functools.cached_property
+    def shows_tools(self) -> bool:
+        text = self._probe([self._with_content(_QUESTION)])
+        return not text or _NAME in text
 
     def instructed(self, messages: list[Message], instruction: str) -> list[Message]:
         """Add to the end of the system message. Where the template shows none, begin the first user message."""
@@ -151,6 +168,21 @@ class HistoryShaper:
 
 def _text_parts(text: str) -> list[Part]:
     return [{"type": "text", "text": text}]
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    """For a template that shows no calls. `Completion.message` has them in its content already."""
+    functions = [call.get("function", call) for call in message.get("tool_calls", ())]
+    said = "".join(texts_in(message.get("content")))
+    for function in (function for function in functions if function["name"] not in said):
+        arguments = function.get("arguments") or {}
+        call = {
+            "name": function["name"],
+            "arguments": (isinstance(arguments, str) and _json_object(arguments)) or arguments,
+        }
+        text = "\n" * bool(message.get("content")) + json.dumps(call, ensure_ascii=False)
+        message = _with_text(message | {"content": message.get("content") or ""}, after=text)
+    return message
 
 
 def _json_object(text: str) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Read `classify`'s labels, and spell each as the model would answer with it."""
 
 import enum
+import itertools
 import typing
 from collections.abc import Hashable, Iterable, Mapping
 from numbers import Integral
@@ -10,6 +11,8 @@ from hf_ext.reasoning.choice import ReasoningChoice
 from hf_ext.reasoning.template import ANSWER, ChatTemplate, after_question
 from hf_ext.tokens import vocabulary_of
 
+_LONGEST_LABEL = 10_000  # characters
+
 
 class Frame(NamedTuple):
     """What stands around a label, after the prompt."""
@@ -18,6 +21,11 @@ class Frame(NamedTuple):
     space: str  # belongs to the label's first token
     end: int
     is_target: bool = False  # the label is an encoder-decoder's whole output, and `lead` is the decoder's start
+    replaced: int = 0  # so many of the prompt's last tokens are part of `lead`, and tokenized with it
+
+    def after(self, ids: list[int]) -> list[int]:
+        """The ids that `lead` follows."""
+        return ids[: len(ids) - self.replaced]
 
 
 def read_labels(labels: object) -> dict[Hashable, str]:
@@ -36,6 +44,10 @@ def read_labels(labels: object) -> dict[Hashable, str]:
             raise TypeError(f"Each label must be a string, an integer or an Enum's member, got {label!r:.80}.")
         if not text.strip():
             raise ValueError(f"Label {len(by_text)} is empty. Give each label some text.")
+        if len(text) > _LONGEST_LABEL:
+            raise ValueError(
+                f"Label {len(by_text)} is longer than the limit of {_LONGEST_LABEL:,} characters. Shorten it."
+            )
         if text in by_text:
             raise ValueError(f"The label {text!r} is a duplicate. List each label once.")
         by_text[text] = label
@@ -54,7 +66,9 @@ def _literal_values(hint: object) -> tuple[object, ...]:
     return tuple(value for part in parts for value in typing.get_args(part))
 
 
-def reply_frame(tokenizer: Any, template_kwargs: Mapping[str, Any], eos_ids: tuple[int, ...], opens: bool) -> Frame:
+def reply_frame(
+    tokenizer: Any, template_kwargs: Mapping[str, Any], eos_ids: tuple[int, ...], opens: bool, may_replace: bool
+) -> Frame:
     """The frame that the chat template gives a reply. Unless the prompt `opens` one, the reply is under way."""
     template, vocabulary = ChatTemplate(tokenizer, template_kwargs), vocabulary_of(tokenizer)
     prompt = template.prompt() or ""
@@ -72,8 +86,13 @@ def reply_frame(tokenizer: Any, template_kwargs: Mapping[str, Any], eos_ids: tup
     lead = lead if opens else ""
     following = vocabulary.encode(after.lstrip().encode(), vocabulary.special)
     end = following[0] if following and following[0] in {*vocabulary.special, *eos_ids} else eos_ids[0]
-    kept = lead.rstrip(" ")
-    return Frame(tuple(vocabulary.encode(kept.encode(), vocabulary.special)), lead.removeprefix(kept), end)
+    # Tokenizers cut a run of whitespace by what follows it, so each run is tokenized with that.
+    kept, tail = lead.rstrip(), []
+    if kept and may_replace:
+        backwards = reversed(vocabulary.encode(asked.encode(), vocabulary.special))
+        tail = list(itertools.takewhile(lambda token: vocabulary[token].isspace(), backwards))[::-1]
+    ids = vocabulary.encode(vocabulary.join(tail) + kept.encode(), vocabulary.special)
+    return Frame(tuple(ids), lead.removeprefix(kept), end, replaced=len(tail))
 
 
 def spell_labels(tokenizer: Any, texts: Iterable[str], frame: Frame) -> list[tuple[int, ...]]:

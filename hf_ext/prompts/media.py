@@ -1,11 +1,14 @@
 """Turn chats with images, audio or video into a model's inputs, through its processor."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from hf_ext.prompts.messages import Message, media_parts
+from hf_ext.prompts.shield import Rewritten
 
 # The attributes under which a processor keeps what reads each kind. It ignores a kind for which it has none.
 _READERS = {
@@ -21,11 +24,13 @@ class Media:
 
     Attributes:
         options: The keywords of `apply_chat_template`.
+        rewrite: What to change in the ids that the processor gives, if anything.
     """
 
     processor: Any
     messages: list[Message]
     options: dict[str, Any]
+    rewrite: Callable[[list[int]], Rewritten] | None = None
 
     @property
     def kinds(self) -> list[str]:
@@ -56,7 +61,7 @@ def process(batch: list[Media], padding_side: Literal["left", "right"] = "left")
     if len(batch) > 1:
         given = given | {"text_kwargs": given.get("text_kwargs", {}) | {"padding": True, "padding_side": padding_side}}
     try:
-        return batch[0].processor.apply_chat_template(
+        inputs = batch[0].processor.apply_chat_template(
             [[dict(message) for message in media.messages] for media in batch],  # some processors edit them
             tokenize=True,
             return_dict=True,
@@ -66,6 +71,26 @@ def process(batch: list[Media], padding_side: Literal["left", "right"] = "left")
         )
     except ImportError as error:
         raise ImportError(f"{str(error).strip()}\nFor image and audio files: pip install 'hf-ext[media]'") from error
+    if any(media.rewrite for media in batch):
+        _rewrite_rows(inputs, batch, padding_side)
+    return inputs
+
+
+def _rewrite_rows(inputs: Any, batch: list[Media], padding_side: Literal["left", "right"]) -> None:
+    """Every tensor with an entry for each token follows the ids."""
+    ids = inputs["input_ids"]
+    aligned = [
+        name for name in inputs if name in ("attention_mask", "cross_attention_mask") or name.endswith("type_ids")
+    ]
+    rows: dict[str, list[torch.Tensor]] = {name: [] for name in ["input_ids", *aligned]}
+    for row, media in enumerate(batch):
+        real = inputs.get("attention_mask", torch.ones_like(ids))[row].bool()
+        own = ids[row][real].tolist()
+        new, origins = media.rewrite(own) if media.rewrite else (own, list(range(len(own))))
+        rows["input_ids"].append(torch.tensor(new))
+        for name in aligned:
+            rows[name].append(torch.as_tensor(inputs[name][row])[real][origins])
+    inputs.update({name: pad_sequence(own, True, 0, padding_side) for name, own in rows.items()})
 
 
 def media_inputs(

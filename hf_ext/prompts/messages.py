@@ -1,7 +1,7 @@
 """Read a chat in transformers', OpenAI's or MCP's shape into plain, checked messages. The caller's are not changed."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,19 @@ def media_parts(messages: list[Message]) -> list[Part]:
     return [part for message in messages for part in parts_of(message) if _is_media(part)]
 
 
+def texts_in(value: object) -> Iterator[str]:
+    """The strings of a chat or of JSON-like data, keys included. The sources of media are none."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | BaseModel):
+        fields = dict(value)
+        if str(fields.get("type")) not in _MEDIA_TYPES or fields.keys().isdisjoint(_SOURCES):
+            yield from texts_in([*fields, *fields.values()])
+    elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
+        for inner in value:
+            yield from texts_in(inner)
+
+
 def _is_part(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("type"), str)
 
@@ -61,6 +74,8 @@ def _fields(value: Any) -> Any:
 def _message(message: Message) -> Message:
     if not isinstance(message.get("role"), str):
         raise TypeError('A message\'s "role" must be a string, such as "user".')
+    if refusal := message.pop("refusal", None):  # what OpenAI's assistant said in place of an answer
+        message["content"] = message.get("content") or refusal
     if calls := _listed(message.pop("tool_calls", None)):
         message["tool_calls"] = [_call(_fields(call)) for call in (calls if isinstance(calls, list) else [calls])]
     elif "content" not in message:
@@ -109,6 +124,8 @@ def _part(part: Any) -> Any:
     name = part.get("type") or next((name for name in (*_MEDIA_TYPES, "text") if name in part), None)
     if not isinstance(name, str):
         raise ValueError('Each part of a message\'s content needs a "type", such as "text" or "image".')
+    if name == "refusal":
+        name, part = "text", {"text": part.get("refusal")}
     if name in _TEXT_TYPES:
         if not isinstance(part.get("text"), str):
             raise TypeError('A text part needs a string in "text".')

@@ -1,6 +1,7 @@
 """One id-to-bytes table per tokenizer, shared by every plug-in."""
 
 import copy
+import itertools
 import re
 import threading
 from bisect import bisect_left, bisect_right
@@ -65,18 +66,24 @@ class Vocabulary:
                 view.tool_markers, view._derived = set(markers), {}
             return self._derived[markers]
 
-    def encode(self, data: bytes, special: Collection[int] = ()) -> list[int]:
-        """Tokenize `data` as it would stand in mid-text, using only the `special` tokens named.
+    def encode(self, data: bytes, special: Collection[int] = (), as_text: Collection[int] = ()) -> list[int]:
+        """Tokenize `data` as it would stand in mid-text, using only the `special` tokens named, and none of `as_text`.
 
         Bytes that no token spells end the result early.
         """
         tokens: list[int] = []
-        for part in filter(None, self._added_pattern.split(data)):
+
+        def is_whole(part: bytes) -> bool:
             added = self._added.get(part)
-            if added is not None and (added not in self.special or added in special):
-                tokens.append(added)
+            return added is not None and added not in as_text and (added not in self.special or added in special)
+
+        for whole, parts in itertools.groupby(filter(None, self._added_pattern.split(data)), is_whole):
+            if whole:
+                tokens += map(self._added.__getitem__, parts)
                 continue
-            spelled = self._encode_plain(part)
+            part, spelled = b"".join(parts), []
+            for token in self._encode_plain(part):
+                spelled += self.spell(self[token][:1]) + self.spell(self[token][1:]) if token in as_text else [token]
             tokens += spelled
             if self.join(spelled) != part:
                 break
@@ -96,12 +103,12 @@ class Vocabulary:
     def spell(self, data: bytes) -> list[int]:
         """Cover `data` with ordinary tokens, longest first, as far as that is possible."""
         tokens = []
-        while data:
-            size = next((n for n in range(min(len(data), 16), 0, -1) if data[:n] in self._ordinary), 0)
-            if not size:
-                break
-            tokens.append(self._ordinary[data[:size]])
-            data = data[size:]
+        at = 0
+        while size := next(
+            (n for n in range(min(len(data) - at, 16), 0, -1) if data[at : at + n] in self._ordinary), 0
+        ):
+            tokens.append(self._ordinary[data[at : at + size]])
+            at += size
         return tokens
 
     def starting_with(self, prefix: bytes) -> list[int]:
