@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hf_ext.api.functions import astream as astream
     from hf_ext.api.functions import generate as generate
     from hf_ext.api.functions import stream as stream
+    from hf_ext.api.splitter import ReasoningSplitter as ReasoningSplitter
     from hf_ext.engine.fast_decode import fast_decode as fast_decode
     from hf_ext.engine.prefix_cache import PrefixCache as PrefixCache
     from hf_ext.extraction.function import extract as extract
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from hf_ext.plugins.stops import StopStringCriteria as StopStringCriteria
     from hf_ext.plugins.watermark import GumbelLogitsProcessor as GumbelLogitsProcessor
     from hf_ext.reasoning.formats import ReasoningFormat as ReasoningFormat
-    from hf_ext.reasoning.splitter import ReasoningSplitter as ReasoningSplitter
     from hf_ext.results import Classification as Classification
     from hf_ext.results import Completion as Completion
     from hf_ext.results import Delta as Delta
@@ -61,7 +61,7 @@ _MODULES = {
     "Quote": "hf_ext.grammar.schema.quoting",
     "Quoted": "hf_ext.grammar.schema.quoting",
     "ReasoningFormat": "hf_ext.reasoning.formats",
-    "ReasoningSplitter": "hf_ext.reasoning.splitter",
+    "ReasoningSplitter": "hf_ext.api.splitter",
     "Span": "hf_ext.watermark",
     "StopStringCriteria": "hf_ext.plugins.stops",
     "ThinkingBudgetLogitsProcessor": "hf_ext.plugins.budget",

@@ -41,6 +41,7 @@ class Call:
     model_eos_ids: tuple[int, ...] = ()
     pad_id: int | None = None
     max_length: int | None = None  # prompt included
+    min_length: int = 0  # prompt included; it follows `min_new_tokens` too
     greedy: bool = False
     num_beams: int = 1
     output_scores: bool = False
@@ -135,6 +136,7 @@ def _read(names: dict[str, Any]) -> Call:
         model_eos_ids=model_eos_ids(names["self"]),
         pad_id=pad_ids[0] if pad_ids else None,
         max_length=config.max_length,
+        min_length=config.min_length or 0,
         greedy=not config.do_sample or config.top_k == 1,
         num_beams=config.num_beams or 1,
         output_scores=bool(config.output_scores),

@@ -4,9 +4,10 @@ import warnings
 
 import pydantic
 import pytest
-from support import Script, chat, small_tokenizer, tiny_model
+from support import Script, chat, ids_of, passes_of, small_tokenizer, tiny_model
 
 from hf_ext import Grammar, GrammarError, GumbelWatermark, ToolCall, generate
+from hf_ext.api.arguments import Arguments
 
 TOKENIZER = small_tokenizer()
 MODEL = tiny_model(TOKENIZER)
@@ -28,10 +29,10 @@ def ask(fields, **options):
     [
         ({"max_tokens": 3}, {"max_new_tokens": 3}),
         ({"max_completion_tokens": 4, "max_tokens": None}, {"max_new_tokens": 4}),
-        ({"n": 3, "seed": 5}, {"num_return_sequences": 3, "do_sample": True, "seed": 5}),
+        ({"n": 3, "seed": 5}, {"num_return_sequences": 3, "do_sample": True, "top_k": 0, "seed": 5}),
         (
             {"temperature": 0.5, "top_p": 0.9, "seed": 1},
-            {"do_sample": True, "temperature": 0.5, "top_p": 0.9, "seed": 1},
+            {"do_sample": True, "temperature": 0.5, "top_p": 0.9, "top_k": 0, "seed": 1},
         ),
         ({"stop": ["e", "t"]}, {"stop": ["e", "t"]}),
         ({"logit_bias": {"70": 100}}, {"sequence_bias": {(70,): 100.0}}),
@@ -70,6 +71,7 @@ def test_tools_pass_through():
     ("fields", "message"),
     [
         ({"presence_penalty": 0.5}, "presence_penalty=0.5 is not supported"),
+        ({"moderation": {"model": "any"}}, "moderation=.* is not supported"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"max_token": 3}, "Did you mean 'max_tokens'"),
         ({"max_tokens": 3, "max_completion_tokens": 4}, "both max_tokens and max_completion_tokens"),
@@ -110,3 +112,47 @@ def test_only_a_dict_without_keywords_warns():
         for schema in ({}, {"description": "Anything.", "$comment": ""}, {"format": "date"}):
             Grammar.json(schema)
         assert ask({}, grammar={"const": 1, "schema": SCHEMA})[0].parsed == 1
+
+
+def test_newer_fields_and_a_negative_seed_are_accepted():
+    assert ask({"prompt_cache_options": {"ttl": "30m"}, "moderation": None}) == ask({})
+    first, again, other = (ask({"seed": seed, "temperature": 2}) for seed in (-7, -7, 7))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_request_may_hold_a_list_of_prompts(fast):
+    texts, fields = ["the", "a work of", "You"], {"n": 2, "seed": 3, "max_tokens": 6}
+    apart = generate(MODEL, TOKENIZER, [*({"prompt": text, **fields} for text in texts), "b"], max_new_tokens=2)
+    for prompts in (texts, list(map(TOKENIZER.encode, texts))):
+        with passes_of(MODEL) as passes:
+            together = generate(
+                MODEL, TOKENIZER, [{"prompt": prompts, **fields}, "b"], max_new_tokens=2, fast=fast, batch_size=1
+            )
+        assert ids_of(together) == ids_of(apart) and max(rows for rows, _ in passes) <= 2
+    assert generate(MODEL, TOKENIZER, {"prompt": TOKENIZER.encode("the"), **fields}) == apart[:2]
+    with pytest.raises(TypeError, match="at least one"):
+        generate(MODEL, TOKENIZER, {"prompt": []})
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_top_k_applies_only_if_someone_set_it(fast):
+    fields, model = {"temperature": 5, "seed": 1}, tiny_model(TOKENIZER)
+    assert ask(fields, fast=fast) == ask(fields | {"top_k": 0}) != ask(fields, top_k=50, fast=fast)
+    model.generation_config.top_k = 50
+    assert generate(model, TOKENIZER, {"messages": chat(), **fields}, max_new_tokens=20) == ask(fields, top_k=50)
+
+
+def test_the_descriptions_of_a_response_format_reach_the_model():
+    class Described(pydantic.BaseModel):
+        a: bool = pydantic.Field(description="Whether it rains")
+
+    def prompt(format_, **fields):
+        [request] = Arguments(MODEL, TOKENIZER).requests({"messages": chat(), "response_format": format_, **fields})
+        return TOKENIZER.decode(request.prompt.ids)
+
+    wrapped = {"type": "json_schema", "json_schema": {"name": "a", "schema": Described.model_json_schema()}}
+    assert "Whether it rains" in prompt(wrapped) and prompt(wrapped) == prompt(Described)
+    assert "The answer." in prompt(FORMAT)
+    assert prompt(Answer) == prompt(wrapped, show_schema=False) == prompt({"type": "text"}) == prompt(None)
+    assert generate(MODEL, TOKENIZER, {"input_ids": [5], "response_format": FORMAT})[0].valid

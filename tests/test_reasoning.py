@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pytest
 import torch
-from support import DATA, Prefer, Script, byte_tokens, chat, small_tokenizer, tiny_model
+from support import DATA, Prefer, Script, byte_tokens, chat, run, small_tokenizer, tiny_model
 
 from hf_ext import Grammar, GrammarLogitsProcessor, ReasoningSplitter, ThinkingBudgetLogitsProcessor, generate
 from hf_ext.reasoning.formats import PRESETS, ChannelFormat, preset
@@ -168,9 +168,15 @@ def test_the_budget_never_closes_inside_a_character(smol3, smol3_tokenizer):
     assert reasonings == ["終"] * 3 + ["終😀"] * 4 + ["終😀終"]
 
 
-def test_counting_stops_at_a_tool_call(smol3):
+def test_counting_stops_at_a_tool_call(smol3, smol3_model, smol3_tokenizer):
     call = '<tool_call>\n{"name": "f", "arguments": {"a": [1, 2, 3, 4]}}\n</tool_call>'
-    assert smol3(f"<think>Go{call}", thinking_budget=4).content == call
+    options = {"tools": [{"name": "f", "parameters": {"properties": {"a": {}}}}], "thinking_budget": 4}
+    completion = smol3(f"<think>Go{call}", [{"role": "system", "content": "Call."}, *chat()], **options)
+    assert (completion.reasoning, completion.tool_calls[0].arguments) == ("Go", {"a": [1, 2, 3, 4]})
+    plugin = ThinkingBudgetLogitsProcessor(smol3_tokenizer, 4, reasoning="qwen3")
+    script = Script(smol3_tokenizer, f"<think>Go{call}")
+    [row] = run(smol3_model, smol3_tokenizer, processors=[script, plugin], max_new_tokens=60)
+    assert smol3_tokenizer.decode(row[:-1]) == f"<think>Go{call}"
 
 
 @pytest.mark.parametrize("tag", ["think", "think_fast", "think_faster"])
@@ -194,10 +200,46 @@ def test_a_budget_needs_a_format(tokenizer, smol3_tokenizer, smol3):
         ThinkingBudgetLogitsProcessor(smol3_tokenizer, 5, reasoning=None)
     with pytest.raises(ValueError, match="at least 0"):
         ThinkingBudgetLogitsProcessor(smol3_tokenizer, -1)
-    with pytest.warns(UserWarning, match="raw text"):
-        smol3("a", "Once upon a time", thinking_budget=5)
+    completion = smol3("<think> one two three four", "Once upon a time", thinking_budget=2)
+    assert completion.reasoning == " one two"
 
 
 def test_a_lead_in_may_hold_the_closer(smol3):
     completion = smol3("<think>" + " a" * 9, thinking_budget=2, thinking_lead_in="Time.\n</think>\n\n")
     assert completion.reasoning == " a aTime.\n" and "think" not in completion.content
+
+
+QUOTING = "<think>A call is <tool_call>{...} in full.</think>4"
+
+
+@pytest.mark.parametrize("options", [{}, {"grammar": int}, {"tools": [{"name": "f"}], "tool_choice": "none"}])
+@pytest.mark.filterwarnings("ignore:The chat template did not show the tools")
+def test_a_calls_marker_is_only_text_where_nothing_may_be_called(smol3, options):
+    completion = smol3(QUOTING, **options)
+    assert (completion.reasoning, completion.content) == ("A call is <tool_call>{...} in full.", "4")
+
+
+def test_the_plug_ins_and_the_splitter_keep_a_mentioned_marker_in_the_reasoning():
+    tokenizer = small_tokenizer(added=("<think>", "</think>", "<tool_call>"))
+    model, text = tiny_model(tokenizer), "<think>Use <tool_call> for the work of the owner</think>4"
+
+    def written(plugin):
+        [row] = run(model, tokenizer, processors=[Script(tokenizer, text), plugin], max_new_tokens=40)
+        return row
+
+    assert tokenizer.decode(written(GrammarLogitsProcessor(tokenizer, int, reasoning="qwen3"))[:-1]) == text
+    budgeted = written(ThinkingBudgetLogitsProcessor(tokenizer, 6, reasoning="qwen3"))
+    assert tokenizer.decode(budgeted[7]) == "</think>"
+    assert ReasoningSplitter("qwen3").split(text)[1] == ReasoningSplitter("qwen3", tools=[]).split(QUOTING)[1] == "4"
+
+
+def test_the_default_limit_leaves_room_for_an_answer_after_the_budget():
+    tokenizer = small_tokenizer(added=("<think>", "</think>"))
+    model, endless = tiny_model(tokenizer), {"sequence_bias": {(70,): 100.0}, "reasoning": "think"}
+    model.generation_config.max_new_tokens = 8
+    [completion] = generate(model, tokenizer, "<think>", thinking_budget=20, grammar=bool, **endless)
+    assert completion.valid and completion.answer_start == 21
+    with pytest.warns(UserWarning, match="no room for an answer"):
+        generate(model, tokenizer, "<think>", thinking_budget=20, max_new_tokens=8, **endless)
+    with pytest.warns(UserWarning, match="no room for an answer"):
+        run(model, tokenizer, processors=[ThinkingBudgetLogitsProcessor(tokenizer, 99, reasoning="think")])

@@ -202,8 +202,36 @@ def test_a_model_that_cannot_be_paged_is_refused():
         generate(tiny_model(TOKENIZER, "bloom"), TOKENIZER, "a", **batching())
 
 
-def test_an_ignored_temperature_warns_only_where_decoding_stays_greedy(recwarn):
-    generate(MODEL, TOKENIZER, {"prompt": "a", "watermark": GumbelWatermark(1)}, temperature=0.7, max_new_tokens=1)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="ignores temperature"):
-        generate(MODEL, TOKENIZER, "a", temperature=0.7, max_new_tokens=1)
+@pytest.mark.parametrize("setting", [{"temperature": 0.8}, {"temperature": 1}, {"top_p": 0.9}, {"top_k": 9}])
+def test_a_sampling_setting_of_the_call_samples(setting):
+    def ask(prompt="a", **options):
+        return generate(MODEL, TOKENIZER, prompt, max_new_tokens=12, seed=1, **options)
+
+    assert ask(**setting) == ask(do_sample=True, **setting) != ask()
+    assert ask(do_sample=False, **setting) == ask({"prompt": "a", "temperature": 0}, **setting) == ask(top_k=0) == ask()
+    assert ask(generation_config=transformers.GenerationConfig(do_sample=False), **setting) == ask()
+    assert ask({"prompt": "a", **setting}, temperature=0) == ask({"prompt": "a", **setting})
+
+
+def test_temperature_zero_on_the_call_is_greedy():
+    sampler = copy.deepcopy(MODEL)
+    sampler.generation_config.do_sample = True
+    greedy = generate(MODEL, TOKENIZER, "a", max_new_tokens=12)
+    assert generate(sampler, TOKENIZER, "a", temperature=0, max_new_tokens=12) == greedy
+
+
+@pytest.mark.parametrize("how", [generate, stream])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"epsilon_cutoff": "low", "do_sample": True},
+        {"encoder_repetition_penalty": -1.0},
+        {"exponential_decay_length_penalty": 3},
+        {"sequence_bias": {(99_999,): 1.0}, "typical_p": 0.5, "do_sample": True},
+        {"prompt_lookup_num_tokens": 2, "num_return_sequences": 2},
+    ],
+)
+def test_a_setting_that_only_transformers_checks_raises_before_anything_runs(how, bad):
+    with passes_of(MODEL) as passes, pytest.raises(ValueError, match="Prompt 2"):
+        list(how(MODEL, TOKENIZER, ["a", "b", {"prompt": "c", **bad}], max_new_tokens=2, batch_size=1))
+    assert not passes

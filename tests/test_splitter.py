@@ -109,7 +109,7 @@ def test_a_streamer_that_would_swallow_the_markers():
     tokenizer = small_tokenizer(special=("<think>", "</think>"))
     with pytest.raises(ValueError, match="skip_special_tokens=False"):
         ReasoningSplitter("think").stream(TextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
-    with pytest.warns(UserWarning, match="skip_prompt=True"):
+    with pytest.raises(ValueError, match="skip_prompt=True"):
         ReasoningSplitter("think").stream(TextIteratorStreamer(tokenizer))
 
 
@@ -172,3 +172,12 @@ def test_auto_leaves_raw_text_and_unknown_formats_alone(tokenizer, smol3_tokeniz
 def test_bad_arguments(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    ("ending", "text"),
+    [("<think>\n", "a</think>b"), ("<think>\n", "<think>a</think>b"), ("<think></think>", "<think>a</think>b")],
+)
+def test_without_a_prompt_reasoning_is_open_if_the_template_opens_it(ending, text):
+    tokenizer = with_template("{{ messages[0].content }}{% if add_generation_prompt %}A:" + ending + "{% endif %}")
+    assert ReasoningSplitter(tokenizer).split(text) == ("a", "b")

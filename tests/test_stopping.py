@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICES, Script, byte_tokens, chat, run, small_tokenizer, tiny_model
 
-from hf_ext import StopStringCriteria, generate, stream
+from hf_ext import StopStringCriteria, fast_decode, generate, stream
 from hf_ext.tokens import vocabulary_of
 
 WORDS = ["a", "b", "ab", "aba", "bab", "baba", " a", "\n", "終", "é", "<eos>", "<", "s>", " the", "the"]
@@ -158,3 +158,35 @@ def test_long_lists_of_stop_strings_take_little_memory(model, tokenizer):
     assert tokenizer.batch_decode(rows, skip_special_tokens=True) == ["a b", "a b c", "a b c d e", "a b c d"]
     assert criteria(torch.tensor([tokenizer.encode("a b c")] * 4), None).tolist() == [False, True, False, False]
     assert peak < 8e6
+
+
+def test_the_criterion_waits_for_the_answer_as_generate_does(smol3_model, smol3_tokenizer):
+    script = "<think>\nOne.\n\nTwo.\n</think>\n\nYes\n\nMore"
+    prompt = smol3_tokenizer.apply_chat_template(chat(), add_generation_prompt=True, tokenize=False)
+    criteria = StopStringCriteria(smol3_tokenizer, "\n\n")
+    rows = run(smol3_model, smol3_tokenizer, prompt, processors=[Script(smol3_tokenizer, script)], criteria=[criteria])
+    assert rows == [scripted(smol3_model, smol3_tokenizer, script, "\n\n", chat()).token_ids]
+    assert criteria(torch.tensor([smol3_tokenizer.encode("a\n\n")]), None).item()
+
+
+@pytest.mark.parametrize(("stop", "length"), [("a", 5), ("aaa", 5), (["a", "a" * 7], 5), ("a" * 7, 7)])
+@pytest.mark.parametrize("mode", [{}, {"prompt_lookup_num_tokens": 1}, {"custom_generate": fast_decode}])
+def test_no_stop_string_counts_within_the_minimum_length(stop, length, mode):
+    tokenizer = small_tokenizer()
+    model, [a] = tiny_model(tokenizer), byte_tokens(tokenizer, "a")
+    options = {"sequence_bias": {(a,): 100.0}, "max_new_tokens": 20, **mode}
+    for minimum in ({"min_new_tokens": 4}, {"min_length": 5}):
+        [completion] = generate(model, tokenizer, "b", stop=stop, **options, **minimum)
+        assert (
+            completion.token_ids == [a] * length == byte_tokens(tokenizer, completion.content + completion.stop_string)
+        )
+        for reasoning in (None, "think"):
+            criteria = [StopStringCriteria(tokenizer, stop, reasoning=reasoning)]
+            [row] = run(model, tokenizer, "b", criteria=criteria, **options, **minimum)
+            assert length <= len(row) <= length + ("prompt_lookup_num_tokens" in mode)
+
+
+def test_a_stop_string_within_the_minimum_length_is_text(model, tokenizer):
+    for how in (generate, stream):
+        options = {"logits_processor": [Script(tokenizer, "One. Two. Three.")], "min_new_tokens": 2}
+        assert "".join(part.content for part in how(model, tokenizer, "Hi", stop=".", **options)) == "One. Two"

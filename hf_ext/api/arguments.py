@@ -2,16 +2,16 @@
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from transformers import ContinuousBatchingConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_ext.api.openai_fields import format_purpose, is_openai_request
 from hf_ext.api.option_reader import OptionReader
 from hf_ext.api.repeats import vary_repeats
-from hf_ext.api.request_dicts import merge_options, split_request
+from hf_ext.api.request_dicts import merge_options, split_request, waiting_options
 from hf_ext.checks import check_count, check_per_prompt
 from hf_ext.devices import input_device
 from hf_ext.engine.base import Engine
@@ -21,11 +21,11 @@ from hf_ext.engine.model import logits_width
 from hf_ext.engine.prefix_cache import PrefixCache
 from hf_ext.grammar.errors import GrammarError
 from hf_ext.grammar.grammar import schema_of
-from hf_ext.grammar.schema.description import describe_fields
+from hf_ext.grammar.schema.description import describe_fields, has_descriptions
 from hf_ext.grammar.state import eos_masks_for
 from hf_ext.options.request import Options, Request, Seed
 from hf_ext.options.settings import Settings
-from hf_ext.prompts import PromptEncoder, list_prompts
+from hf_ext.prompts import Prompt, PromptEncoder, list_prompts
 from hf_ext.prompts.media import Media
 from hf_ext.sequence.transcript import Transcript
 from hf_ext.tokens.chats import tokenizer_of
@@ -57,7 +57,9 @@ class Arguments:
         self._model, self._encoder, self._seed = model, PromptEncoder(tokenizer), _checked_seed(seed)
         self._listed = _take_lists(options)
         self._given, self._reader = options, OptionReader(model, tokenizer_of(tokenizer))
-        self._options = self._reader.read(**options)
+        self._waiting = waiting_options(options)
+        complete = {name: value for name, value in options.items() if name not in self._waiting}
+        self._options = self._reader.read(**merge_options(complete, {}))
         if batch_size is None and continuous_batching_config is not None:
             batch_size = _BATCH_SIZE_CONTINUOUS
         elif batch_size is None:  # transformers drafts for one row only
@@ -93,19 +95,37 @@ class Arguments:
     def read(self, item: object, position: int, index: int, call_seed: Callable[[], int]) -> list[Request]:
         """The requests of one item of `prompts`, whose first output has this `index`."""
         try:
-            prompt, own = split_request(item, self._model)
+            prompts, own = split_request(item, self._model)
             own_seed = _checked_seed(own.pop("seed", None))
             own = {name: values[position] for name, values in self._listed.items()} | own
-            options = self._reader.read(**merge_options(self._given, own)) if own else self._options
+            options, is_openai = self._options, is_openai_request(item)
+            if own or is_openai or self._waiting:
+                options = self._reader.read(is_openai, **merge_options(self._given, own))
         except (ValueError, TypeError) as error:
             raise _at(position, error) from error
+        requests: list[Request] = []
+        for part, prompt in enumerate(prompts):
+            first_index = index + len(requests)
+            if own_seed is not None:
+                seed = Seed(own_seed, 0)
+            else:
+                seed = Seed(call_seed() if options.settings.do_sample else 0, first_index)
+            # Token ids are a prompt that their author has finished, so OpenAI's descriptions have no place in them.
+            description = self._description(options, None if isinstance(prompt, Prompt) else format_purpose(item))
+            samples = self._samples(prompt, options, description, position, first_index, seed)
+            requests += [replace(request, part=part) for request in samples] if part else samples
+        return requests
+
+    def _samples(
+        self, prompt: object, options: Options, description: str, position: int, index: int, first: Seed
+    ) -> list[Request]:
+        """The requests of one prompt, the first of which has this `index` and the seed `first`."""
         controls, settings = options.controls, options.settings
-        if settings.ignored:  # only now, since each request may have turned sampling on
-            warnings.warn(f"Greedy decoding ignores {settings.ignored[0]}=. Pass do_sample=True.", stacklevel=2)
         tools = None if controls.toolbox is None else controls.toolbox.descriptions
-        encoded = self._encoder.encode(prompt, position, tools, options.template_kwargs, self._description(options))
-        limit = settings.limit(len(encoded.ids), f"Prompt {position}")
-        first = Seed(own_seed, 0) if own_seed is not None else Seed(call_seed() if settings.do_sample else 0, index)
+        encoded = self._encoder.encode(prompt, position, tools, options.template_kwargs, description)
+        limit = settings.limit(len(encoded.ids), f"Prompt {position}", controls.budget.tokens if controls.budget else 0)
+        if controls.budget is not None and not controls.close_at_limit:
+            controls.budget.check_room(limit)
         variety = options.watermark is not None and options.watermark.varies(settings.samples > 1)
         requests = [
             Request(index + sample, position, encoded, options, Seed(first.value, first.label + sample), limit, variety)
@@ -126,11 +146,15 @@ class Arguments:
             raise _at(position, error) from error
         return requests
 
-    def _description(self, options: Options) -> str:
-        """The text to add to the prompt, if any."""
-        grammar = options.controls.grammar if options.show_schema else None
-        schema = None if grammar is None else schema_of(grammar)
-        return "" if schema is None else describe_fields(schema)
+    def _description(self, options: Options, purpose: str | None = None) -> str:
+        """The text to add to the prompt, if any. A response format, which has a `purpose`, is shown if it has words."""
+        grammar = options.controls.grammar
+        if grammar is None or (schema := schema_of(grammar)) is None:
+            return ""
+        if purpose:
+            return f"{purpose}\n{describe_fields(schema)}"
+        is_shown = options.show_schema or (purpose is not None and has_descriptions(schema.schema))
+        return describe_fields(schema) if is_shown else ""
 
     def engine(self, requests: list[Request]) -> Engine:
         return choose_engine(self._model, requests, self.engine_options)

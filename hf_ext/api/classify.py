@@ -99,9 +99,13 @@ class Classifier:
 
     def read(self, item: object, position: int) -> Question:
         try:
-            given, options = split_request(item, self._model)
+            (given, *others), options = split_request(item, self._model)
         except (ValueError, TypeError) as error:
             raise type(error)(f"Prompt {position}: {error}") from error
+        if others:
+            raise ValueError(
+                f"Prompt {position}: a list of prompts does not apply to classify(). Give each its own place."
+            )
         if options:
             raise ValueError(f"Prompt {position}: {next(iter(options))} does not apply to classify(). Leave it out.")
         prompt, config = self._encoder.encode(given, position, None, self._template_kwargs), self._model.config

@@ -75,7 +75,8 @@ def generate(
         logprobs: Asks for each token's log-probability, with so many alternatives, and for `confidence`.
         show_schema: Adds a description of the JSON grammar's fields to the prompt.
         continuous_batching_config: Runs the call on transformers' continuous batching.
-        **generate_kwargs: Passed to `model.generate`. `max_new_tokens` defaults to the model's own, else 1,024.
+        **generate_kwargs: Passed to `model.generate`. `max_new_tokens` defaults to the model's own, else 1,024,
+            on top of any `thinking_budget`. `temperature`, `top_k`, `top_p` and `min_p` turn sampling on.
 
     Example:
         >>> from hf_ext import generate
@@ -110,7 +111,7 @@ def generate(
     )
     requests = arguments.requests(prompts)
     engine = arguments.engine(requests)
-    shown = len({request.position for request in requests}) > engine.batch_size if progress is None else progress
+    shown = len({request.prompt_key for request in requests}) > engine.batch_size if progress is None else progress
     with closing(engine.run(requests)) as results:
         done = dict(iter(tqdm(results, total=len(requests), desc="Generating", unit="output", disable=not shown)))
     return Completions(done[request.index] for request in requests)

@@ -8,7 +8,7 @@ from hf_ext.checks import check_count
 # These concern routing, billing, storage, transport or speed, and cannot change the output.
 _HARMLESS = frozenset(
     """model user metadata store stream stream_options service_tier safety_identifier prompt_cache_key
-    prompt_cache_retention prediction""".split()  # noqa: SIM905
+    prompt_cache_retention prompt_cache_options prediction""".split()  # noqa: SIM905
 )
 # Fields that we cannot honour: the value with which each asks for nothing, and what to do in its place.
 _UNSUPPORTED: dict[str, tuple[object, str]] = {
@@ -21,17 +21,28 @@ _UNSUPPORTED: dict[str, tuple[object, str]] = {
     "functions": ([], "Use tools."),
     "function_call": (None, "Use tool_choice."),
     "web_search_options": (None, "Give the model a tool that searches."),
+    "moderation": (None, "Moderate the text yourself."),
     "best_of": (1, "Use n, or num_beams."),
     "echo": (False, "Leave it out."),
     "suffix": ("", "Write the model's own fill-in-the-middle prompt."),
 }
 # For OpenAI a null is no value at all. In our other options, None turns off what the call has set.
-_NULLABLE = ("temperature", "top_p", "seed", "tool_choice", "parallel_tool_calls")
+_NULLABLE = ("temperature", "top_p", "tool_choice", "parallel_tool_calls")
+# The fields that OpenAI's requests and ours have in common.
+_SHARED = frozenset(
+    """messages prompt temperature top_p seed stop tools tool_choice parallel_tool_calls logprobs
+    top_logprobs""".split()  # noqa: SIM905
+)
 
 
 def _count(name: str, value: Any) -> int:
     check_count(name, value, 1)
     return value
+
+
+def _seed(name: str, value: Any) -> Any:
+    """OpenAI's seeds are signed, and ours are the same 64 bits without a sign."""
+    return value + 2**64 if isinstance(value, int) and -(2**63) <= value < 0 else value
 
 
 def _response_format(name: str, value: Any) -> Any:
@@ -60,10 +71,27 @@ _RENAMED: dict[str, tuple[str, Callable[[str, Any], Any]]] = {
     "max_tokens": ("max_new_tokens", _count),
     "max_completion_tokens": ("max_new_tokens", _count),
     "n": ("num_return_sequences", _count),
+    "seed": ("seed", _seed),
     "response_format": ("grammar", _response_format),
     "logit_bias": ("sequence_bias", _logit_bias),
 }
 OPENAI_FIELDS = {*_HARMLESS, *_RENAMED}
+
+
+def is_openai_request(item: object) -> bool:
+    """Whether a request has a field that only OpenAI has, or sets its sampling and has no field that OpenAI lacks."""
+    if not isinstance(item, Mapping):
+        return False
+    sets_sampling = "temperature" in item or "top_p" in item
+    return bool(item.keys() & (OPENAI_FIELDS - _SHARED)) or (sets_sampling and item.keys() <= _SHARED)
+
+
+def format_purpose(item: object) -> str | None:
+    """What a request's `response_format` says that it is for, or None if there is no such format to show."""
+    if not isinstance(item, Mapping) or item.get("response_format") is None or item.get("show_schema") is False:
+        return None
+    format_ = item["response_format"]
+    return str(format_.get("json_schema", format_).get("description") or "") if isinstance(format_, Mapping) else ""
 
 
 def translate_fields(fields: Mapping[str, Any]) -> dict[str, Any]:

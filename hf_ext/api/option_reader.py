@@ -41,6 +41,8 @@ class OptionReader:
 
     def read(
         self,
+        is_openai: bool = False,
+        /,
         *,
         grammar: object = None,
         watermark: object = None,
@@ -66,7 +68,7 @@ class OptionReader:
         if isinstance(grammar, list | tuple):
             raise TypeError("A request has one grammar, not a list. For one of several strings, use Grammar.choice.")
         keywords = [part for pair in generate_kwargs.items() for part in pair]
-        settings, scheme = self._once(self._settings, watermark, stop is not None, *keywords)
+        settings, scheme = self._once(self._settings, watermark, stop is not None, is_openai, *keywords)
         controls = self._once(
             Controls,
             self._vocabulary,
@@ -94,9 +96,11 @@ class OptionReader:
             raise ValueError(f"{name}={count} is more than the model's {width:,} tokens. Ask for fewer.")
         return count
 
-    def _settings(self, watermark: object, has_stop: bool, *keywords: Any) -> tuple[Settings, Scheme | None]:
+    def _settings(
+        self, watermark: object, has_stop: bool, is_openai: bool, *keywords: Any
+    ) -> tuple[Settings, Scheme | None]:
         given = dict(zip(keywords[::2], keywords[1::2], strict=True))
-        settings = Settings(self._model, self._tokenizer, given, watermark, has_stop)
+        settings = Settings(self._model, self._tokenizer, given, watermark, has_stop, is_openai)
         # The plug-in in a caller's list is one more way to ask for a watermark.
         schemes = {picker_of(item).scheme for item in settings.processors if type(item) is GumbelLogitsProcessor}
         settings.processors = [item for item in settings.processors if type(item) is not GumbelLogitsProcessor]

@@ -23,13 +23,14 @@ _DEPENDENTS = {
     "tools": ["tool_choice", "tool_format", "parallel_tool_calls"],
     "logprobs": ["top_logprobs"],
 }
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_SAMPLING = {"temperature": None, "top_k": 0, "top_p": 1, "min_p": 0}  # each with the value that cuts nothing off
+_UNSET = (None, "", "auto")
 
 
-def split_request(item: object, model: PreTrainedModel) -> tuple[object, dict[str, Any]]:
-    """Return an item's prompt, and its own options."""
+def split_request(item: object, model: PreTrainedModel) -> tuple[list[object], dict[str, Any]]:
+    """Return an item's prompts, and its own options. Only OpenAI's `"prompt"` can hold several."""
     if not isinstance(item, Mapping):
-        return item, {}
+        return [item], {}
     kinds = [name for name in _PROMPTS if item.get(name) is not None]
     if "role" in item or len(kinds) != 1:
         raise ValueError(
@@ -45,25 +46,31 @@ def split_request(item: object, model: PreTrainedModel) -> tuple[object, dict[st
             raise ValueError(f"A request has no option {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
     prompt = item[kinds[0]]
     if kinds == ["input_ids"]:
-        return _read_ids(prompt, len(model.get_input_embeddings().weight)), options
-    if isinstance(prompt, str) != (kinds == ["prompt"]):
-        raise TypeError('"prompt" is a string of raw text, and "messages" is a list of messages.')
-    return prompt, options
+        return [_read_ids(prompt, "input_ids", model)], options
+    if kinds == ["messages"] and not isinstance(prompt, str):
+        return [prompt], options
+    if kinds == ["prompt"]:
+        is_several = isinstance(prompt, list | tuple) and prompt and not isinstance(prompt[0], int)
+        prompts = prompt if is_several else [prompt]
+        if all(isinstance(each, str | list | tuple) for each in prompts):
+            return [each if isinstance(each, str) else _read_ids(each, "prompt", model) for each in prompts], options
+    raise TypeError('"prompt" is a string of raw text or a list of them, and "messages" is a list of messages.')
 
 
-def _read_ids(value: Any, size: int) -> Prompt:
+def _read_ids(value: Any, name: str, model: PreTrainedModel) -> Prompt:
     ids = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(ids, list | tuple) or not ids or not all(type(token) is int for token in ids):
-        raise TypeError('"input_ids" must be one flat list of integers, with at least one.')
-    if not 0 <= min(ids) <= max(ids) < size:
-        raise ValueError(
-            f'"input_ids" must be from 0 to {size - 1}. Check that they come from this model\'s tokenizer.'
-        )
+        raise TypeError(f'"{name}" must be one flat list of integers, with at least one.')
+    if not 0 <= min(ids) <= max(ids) < (size := len(model.get_input_embeddings().weight)):
+        raise ValueError(f'"{name}" must be from 0 to {size - 1}. Check that they come from this model\'s tokenizer.')
     return Prompt(list(ids), begins_text=False)
 
 
 def merge_options(call: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """A request's options over the call's. Its sampling settings turn sampling on, and its temperature 0 off."""
+    """A request's options over the call's.
+
+    Without `do_sample`, sampling settings turn sampling on, and temperature 0 off. The request's decide first.
+    """
     overridden = {name for pair in _SYNONYMS if pair & own.keys() for name in pair}
     merged = {name: value for name, value in call.items() if name not in overridden} | own
     if own.get("chat_template_kwargs") and call.get("chat_template_kwargs"):
@@ -75,15 +82,37 @@ def merge_options(call: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
             if own.get(dependent) is None and (off or dependent in own):
                 merged.pop(dependent, None)
     if own.get("do_sample") is not None:
-        return merged
+        return _with_own_temperature(merged, own)
     several = (merged.get("num_return_sequences") or 1) != 1 and (merged.get("num_beams") or 1) == 1
     if own.get("temperature") == 0:
-        merged = {name: value for name, value in merged.items() if name not in _SAMPLING}
-        if merged.get("watermark") is not None:
-            raise ValueError('"temperature": 0 is greedy decoding, which cannot be watermarked. Raise the temperature.')
-        # transformers refuses copies of a greedy output, which sampling from the best token alone gives.
-        return merged | ({"do_sample": True, "top_k": 1} if several else {"do_sample": False})
+        return _greedy(merged, several)
     asks_for_samples = several and "num_return_sequences" in own
     if asks_for_samples or any(own.get(name) is not None for name in (*_SAMPLING, "watermark")):
-        merged["do_sample"] = True
+        return _with_own_temperature(merged, own) | {"do_sample": True}
+    if call.get("do_sample") is not None or getattr(call.get("generation_config"), "do_sample", None) is not None:
+        return merged
+    if call.get("temperature") == 0:
+        return _greedy(merged, several)
+    if any(call.get(name) not in (None, off) for name, off in _SAMPLING.items()):
+        return merged | {"do_sample": True}
     return merged
+
+
+def _with_own_temperature(merged: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Where a request decides whether to sample, the call's temperature of 0 has no more to say."""
+    overruled = merged.get("temperature") == 0 and "temperature" not in own
+    return {name: value for name, value in merged.items() if name != "temperature" or not overruled}
+
+
+def _greedy(options: dict[str, Any], several: bool) -> dict[str, Any]:
+    if options.get("watermark") is not None:
+        raise ValueError("A temperature of 0 is greedy decoding, which cannot be watermarked. Raise the temperature.")
+    kept = {name: value for name, value in options.items() if name not in _SAMPLING}
+    # transformers refuses copies of a greedy output, which sampling from the best token alone gives.
+    return kept | ({"do_sample": True, "top_k": 1} if several else {"do_sample": False})
+
+
+def waiting_options(call: dict[str, Any]) -> set[str]:
+    """The call's settings that are errors without a control that it lacks, but that each request may bring."""
+    needs = {"tool_choice": "tools", "thinking_lead_in": "thinking_budget", "top_logprobs": "logprobs"}
+    return {name for name, control in needs.items() if call.get(control) is None and call.get(name) not in _UNSET}

@@ -59,7 +59,7 @@ class Engine:
 
 
 def by_prompt(requests: list[Request]) -> list[list[Request]]:
-    return [list(samples) for _, samples in groupby(requests, lambda request: request.position)]
+    return [list(samples) for _, samples in groupby(requests, lambda request: request.prompt_key)]
 
 
 def report(transcripts: list[Transcript], listen: Listener | None) -> None:

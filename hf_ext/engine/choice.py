@@ -11,6 +11,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedM
 from hf_ext.engine.architectures import can_pack, has_own_generate, model_obstacle
 from hf_ext.engine.base import Engine
 from hf_ext.engine.continuous import ContinuousEngine
+from hf_ext.engine.dry_run import check_settings
 from hf_ext.engine.loop import LoopEngine
 from hf_ext.engine.model import logits_width
 from hf_ext.engine.ours import PackedEngine, PaddedEngine
@@ -72,7 +73,10 @@ def choose_engine(model: PreTrainedModel, requests: list[Request], options: Engi
         warnings.warn(f"prefix_cache= has no effect on this call: {reason}.", stacklevel=4)
     if packs:
         return PackedEngine(model, batch_size, recognised, options.prefix_cache)
-    return PaddedEngine(model, batch_size, recognised) if ours else LoopEngine(model, batch_size)
+    if ours:
+        return PaddedEngine(model, batch_size, recognised)
+    check_settings(model, requests)
+    return LoopEngine(model, batch_size)
 
 
 def _recognise(model: PreTrainedModel, requests: list[Request]) -> tuple[dict[Settings, Recognised], str | None]:

@@ -64,11 +64,11 @@ class ContinuousEngine(RowEngine):
             picker.install(manager)
             manager.warmup()
             manager.start()
-            running: dict[str, int] = {}  # each request's position
+            running: dict[str, tuple[int, int]] = {}  # each request's prompt
             while running or prompts:
                 while prompts and len(set(running.values())) < self.batch_size:
                     for request in prompts.pop(0):
-                        running[str(request.index)] = request.position
+                        running[str(request.index)] = request.prompt_key
                         eos_ids = list(request.options.settings.eos_ids) or -1
                         manager.add_request(
                             request.prompt.ids, str(request.index), request.limit, True, eos_token_id=eos_ids

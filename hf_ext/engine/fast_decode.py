@@ -108,9 +108,9 @@ def _rows(call: Call, found: Recognised, prompts: list[list[int]], width: int) -
     else:
         noise = NoiseRule(0 if found.sampling.cut_offs is None else draw_seed(), call.prompt_length)
     ends = found.drivers[0].eos_masks(call, width) if found.drivers else None
-    rows = []
+    minimum, rows = call.min_length - call.prompt_length, []
     for r, ids in enumerate(prompts):
-        sequences = [driver.begin(r // copies, ids, call.eos_ids, limit) for driver in found.drivers]
+        sequences = [driver.begin(r // copies, ids, call.eos_ids, limit, minimum) for driver in found.drivers]
         variety = any(marking.varies(r, len(prompts)) for marking in markings)
         rules = Rules(found.sampling, noise, r, found.eos_ids, ends, limit, deadline=found.deadline, variety=variety)
         rows.append(Row(r, r // copies, ids, sequences, rules))

@@ -54,7 +54,10 @@ class RowEngine(Engine):
         settings, ids = request.options.settings, request.prompt.ids
         found = self.recognised[settings]
         sequence, transcripts[request.index] = begin(request)
-        plugins = [driver.begin(request.position, ids, settings.eos_ids, request.limit) for driver in found.drivers]
+        plugins = [
+            driver.begin(request.position, ids, settings.eos_ids, request.limit, request.minimum)
+            for driver in found.drivers
+        ]
         rules = Rules(
             sampling=found.sampling,
             noise=request.noise_rule(len(ids)),
@@ -67,7 +70,7 @@ class RowEngine(Engine):
             variety=request.variety,
             logprobs=request.options.logprobs,
         )
-        return Row(request.index, request.position, ids, [sequence, *plugins], rules)
+        return Row(request.index, request.prompt_key, ids, [sequence, *plugins], rules)
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -55,13 +55,15 @@ class Pick(NamedTuple):
 class Row:
     """Its tokens stay on the host, which needs them at every step anyway. The model has read the first `fed`.
 
-    Samples of one prompt share a `position`. Earlier `sequences` take precedence: there are several only for plug-ins.
+    Samples of one prompt share a `prompt_key`. Earlier `sequences` take precedence: only plug-ins add more.
     A row that is scored needs logits for its forced tokens too, so it does not jump over them: they are drafted.
     So is a token that only a schema's bound forces.
     """
 
-    def __init__(self, index: int, position: int, prompt: list[int], sequences: list[Sequence], rules: Rules) -> None:
-        self.index, self.position, self.rules, self._sequences = index, position, rules, sequences
+    def __init__(
+        self, index: int, prompt_key: Hashable, prompt: list[int], sequences: list[Sequence], rules: Rules
+    ) -> None:
+        self.index, self.prompt_key, self.rules, self._sequences = index, prompt_key, rules, sequences
         self._buffer = np.array(prompt + [0] * 64, np.int64)
         self.start = self.length = len(prompt)
         self.fed = self.padding = 0  # padding comes only with prompts that transformers hands over

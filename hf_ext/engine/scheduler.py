@@ -61,7 +61,7 @@ class Scheduler:
         """Yield the rows under way after each step, those that it finished included."""
         running: dict[Row, float] = {}  # and when each began
         while True:
-            while len({row.position for row in running}) < self._capacity and (samples := next(waiting, None)):
+            while len({row.prompt_key for row in running}) < self._capacity and (samples := next(waiting, None)):
                 running |= dict.fromkeys((row for row in samples if not row.finished), time.monotonic())
                 yield samples  # which may have jumped forward, even to their end
             if not running:

@@ -10,6 +10,7 @@ import numpy as np
 
 from hf_ext.grammar import matchers
 from hf_ext.grammar.errors import GrammarError
+from hf_ext.grammar.forced import forced_tokens
 from hf_ext.grammar.tracking import Matcher, TrackedMatcher, track
 from hf_ext.reasoning.machine import Machine, Mode, content_of
 from hf_ext.tokens import Vocabulary
@@ -169,12 +170,14 @@ class GrammarState:
             mask[:] = ends.eos_mask
             return
         if self.machine is None or self.machine.plain:
-            self._forced = self._forced or self.matcher.compute_ff_tokens()
+            markers: list[int] = []
+            if not self._forced:
+                self._forced, markers = forced_tokens(self.matcher, self.vocabulary)
             if self._forced and get_bit(ends.text_mask, self._forced[0]):
                 mask.fill(0)
                 set_bit(mask, self._forced[0])
                 return
-            may_end = self._fill_from(self.matcher, mask)
+            may_end = self._fill_from(self.matcher, mask, markers)
         elif self._answered or len(self.machine.held) > 64:
             may_end = self._fill_near_markers(self.machine, mask)
         else:
@@ -196,8 +199,11 @@ class GrammarState:
                 "it has no token for that, other than EOS. Use another grammar or another model."
             )
 
-    def _fill_from(self, matcher: Matcher, mask: np.ndarray) -> bool:
-        """Return whether the output may end. The bits past the vocabulary are still to be cleared."""
+    def _fill_from(self, matcher: Matcher, mask: np.ndarray, also: list[int]) -> bool:
+        """Write the matcher's mask and the tokens in `also`, and return whether the output may end.
+
+        The bits past the vocabulary are still to be cleared.
+        """
         bits = mask.data.cast("B")
         engine = matcher.engine if isinstance(matcher, TrackedMatcher) else matcher
         # This finds the address in a fraction of the time of `mask.ctypes`.
@@ -205,6 +211,8 @@ class GrammarState:
         _check(engine)
         if isinstance(matcher, TrackedMatcher):
             matcher.narrow(bits)
+        for token in also:
+            set_bit(mask, token)
         return get_bit(mask, len(self.vocabulary))
 
     def _fill_near_markers(self, machine: Machine, mask: np.ndarray) -> bool:
@@ -215,7 +223,8 @@ class GrammarState:
         elif (matcher := self._after(pending)) is None:
             mask[:], may_end = 0, False
         else:
-            may_end = self._fill_from(matcher, mask)
+            forced = forced_tokens(matcher, self.vocabulary)
+            may_end = self._fill_from(matcher, mask, forced.tokens[:1] + forced.markers)
         for token in self._marker_tokens(machine, settled):
             set_bit(mask, token, self._permits(machine, self.vocabulary[token]))
         return may_end

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from dataclasses import dataclass
 from typing import Self
 
@@ -29,6 +30,14 @@ class Budget:
         if not isinstance(self.lead_in, str):
             raise TypeError(f"lead_in must be a string, got {type(self.lead_in).__name__}.")
 
+    def check_room(self, limit: int) -> None:
+        if limit <= self.tokens:
+            warnings.warn(
+                f"The thinking budget of {self.tokens} tokens leaves no room for an answer within the length limit of "
+                f"{limit}. Raise max_new_tokens, or lower the budget.",
+                stacklevel=2,
+            )
+
 
 @dataclass(frozen=True, eq=False)
 class Controls:
@@ -40,6 +49,7 @@ class Controls:
     budget: Budget | None = None
     stops: Stops = ()
     quoted: str | None = None  # the prompt's own text, where quotes are spans of that
+    tools_unknown: bool = False  # a plug-in that takes no tools cannot tell whether the model has some
 
     def __post_init__(self) -> None:
         if self.budget is not None and not self.reasoning:
@@ -47,8 +57,17 @@ class Controls:
                 "A thinking budget needs a reasoning format, and none is known for this tokenizer. "
                 'Pass reasoning= a preset such as "think", or a ReasoningFormat.'
             )
+        if self.budget is not None:
+            lead_in = self.budget.lead_in.encode()
+            if self.vocabulary.join(self.vocabulary.encode(lead_in, self.vocabulary.special)) != lead_in:
+                raise ValueError(f"This tokenizer cannot spell the lead-in {self.budget.lead_in!r:.80}. Reword it.")
         if self.toolbox is not None:
-            object.__setattr__(self, "reasoning", self.reasoning.ended_by(self.toolbox.markers))
+            reasoning = self.reasoning.with_tools(self.toolbox.may_call, self.toolbox.markers)
+        else:
+            reasoning = self.reasoning.with_tools(None if self.tools_unknown else False)
+        if self.budget is not None and self.grammar is None:  # after raw text, a grammar leaves no way to reason
+            reasoning = reasoning.on_raw_text()
+        object.__setattr__(self, "reasoning", reasoning)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

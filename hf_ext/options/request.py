@@ -36,7 +36,7 @@ class Request:
     """`index` is the output's place in the result, and `position` its prompt's. `limit` counts new tokens.
 
     With `variety`, the watermark leaves the output's opening unmarked. With `notes_forced`, the completion says which
-    of its tokens were forced.
+    of its tokens were forced. `part` tells apart the prompts of a request that has several, and so one `position`.
     """
 
     index: int
@@ -47,6 +47,12 @@ class Request:
     limit: int
     variety: bool = False
     notes_forced: bool = False
+    part: int = 0
+
+    @property
+    def prompt_key(self) -> tuple[int, int]:
+        """What the samples of one prompt share."""
+        return self.position, self.part
 
     @property
     def decoder_text(self) -> bytes:
@@ -58,6 +64,12 @@ class Request:
     def begins_text(self) -> bool:
         """Whether the output is a text of its own, and does not continue one."""
         return self.prompt.begins_text or self.options.settings.encoder_decoder
+
+    @property
+    def minimum(self) -> int:
+        """The fewest new tokens that the caller asked for."""
+        settings = self.options.settings
+        return settings["min_new_tokens"] or (settings["min_length"] or 0) - settings.start(len(self.prompt.ids))
 
     def noise_rule(self, start: int) -> NoiseRule:
         """The rule for output that begins at index `start` of its row."""

@@ -14,6 +14,7 @@ from hf_ext.watermark import GumbelWatermark
 
 _DEFAULT_NEW_TOKENS = 1024
 _DEFAULT_TOP_K = 50  # transformers' own
+_FLOATS = ("temperature", "repetition_penalty", "encoder_repetition_penalty")
 _NO_PLACE = ("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _OTHER_SPELLINGS = {"schema": "grammar=", "max_tokens": "max_new_tokens="}
 # transformers has moved these modes to repositories of code on the hub.
@@ -22,7 +23,10 @@ _MODEL_INPUTS = ("inputs", "input_ids", "inputs_embeds", "attention_mask", "deco
 
 
 class Settings:
-    """The caller's `generate_kwargs` over their `generation_config` over the model's own."""
+    """The caller's `generate_kwargs` over their `generation_config` over the model's own.
+
+    Where none of them sets `top_k`, it is transformers' 50, but OpenAI's API cuts nothing off.
+    """
 
     def __init__(
         self,
@@ -31,6 +35,7 @@ class Settings:
         given: dict[str, Any],
         watermark: Any,
         has_stop: bool,
+        is_openai: bool,
     ) -> None:
         self._model = model
         self.encoder_decoder: bool = model.config.is_encoder_decoder
@@ -39,6 +44,8 @@ class Settings:
         self.kwargs = {name: value for name, value in config.items() if value is not None and name[0] != "_"}
         self.kwargs.pop("transformers_version", None)
         self.kwargs |= given
+        # JSON writes 2.0 as 2, which transformers refuses for these.
+        self.kwargs |= {name: float(value) for name in _FLOATS if type(value := self.kwargs.get(name)) is int}
         for name in _NO_PLACE:
             if self.kwargs.get(name):
                 raise ValueError(f"A Completion has no place for {name}. Use model.generate() with our plug-ins.")
@@ -70,6 +77,8 @@ class Settings:
         if self.watermark is not None and not self.kwargs.setdefault("do_sample", True):
             raise ValueError("Greedy decoding cannot be watermarked. Leave out do_sample=False.")
         self.do_sample = bool(self["do_sample"])
+        if is_openai and self.do_sample and model.generation_config.top_k is None:
+            self.kwargs.setdefault("top_k", 0)
         self.user_cache: Cache | None = self["past_key_values"] if self["cache"] is None else self["cache"]
         self.beams: int = self["num_beams"] or 1
 
@@ -91,8 +100,6 @@ class Settings:
             GenerationConfig(cache_implementation=self["cache_implementation"])  # checks the name
         if not isinstance(self["max_time"], Real | None):
             raise TypeError(f"max_time must be a number of seconds, got {type(self['max_time']).__name__}.")
-        ignored = [name for name in ("temperature", "top_k", "top_p", "min_p") if given.get(name) not in (None, 0, 1)]
-        self.ignored = [] if self.do_sample or "do_sample" in self.kwargs else ignored  # since decoding is greedy
         if self.samples > 1 and not self.do_sample and self.beams == 1:
             raise ValueError(
                 "Greedy decoding has one result. For num_return_sequences, pass do_sample=True or num_beams=."
@@ -136,8 +143,8 @@ class Settings:
         """Where the output begins in the decoder's tokens."""
         return 1 if self.encoder_decoder else prompt_length
 
-    def limit(self, prompt_length: int, name: str) -> int:
-        """The most new tokens after a prompt. Raises if none fit."""
+    def limit(self, prompt_length: int, name: str, thinking_budget: int = 0) -> int:
+        """The most new tokens after a prompt. The default comes on top of a budget. Raises if none fit."""
         if prompt_length >= self.context:
             raise ValueError(
                 f"{name} has {prompt_length} tokens, which leaves no room in the model's context of {self.context}. "
@@ -150,7 +157,7 @@ class Settings:
                 raise ValueError(f"max_length={self._max_length} leaves no room after the prompt. Use max_new_tokens.")
         if asked is not None and room < asked:
             warnings.warn(f"The model's context leaves room for only {room} of {asked} new tokens.", stacklevel=2)
-        return min(asked or self._default_limit, room)
+        return min(asked or self._default_limit + thinking_budget, room)
 
 
 def context_length(config: PreTrainedConfig) -> int:

@@ -115,15 +115,18 @@ class Automaton:
             state = table[column + state]
         return (table[kinds[:, -1] + state] & 1).bool()
 
-    def ends_anywhere(self, ids: torch.Tensor) -> torch.Tensor:
-        """Whether each row holds a stop string."""
-        kinds = _empties_first(self._kinds(ids))
+    def ends_anywhere(self, ids: torch.Tensor, exempt: int) -> torch.Tensor:
+        """Whether each row holds a stop string that ends after its first `exempt` tokens."""
+        kinds = self._kinds(ids)
+        later = (kinds[:, exempt:] > 0).sum(1, keepdim=True)  # these tokens are still the last, once empties move
+        kinds = _empties_first(kinds)
         table = self._on(ids.device)[1]
         # Every position at once: after k rounds, each state has seen the k tokens up to its own.
         states = table[kinds]
         for _ in range(min(self.window, ids.shape[1]) - 1):
             states = table[kinds + torch.nn.functional.pad(states[:, :-1], (1, 0))]
-        return (states & 1).any(1)
+        counts = torch.arange(ids.shape[1], 0, -1, device=ids.device) <= later
+        return ((states & 1).bool() & counts).any(1)
 
 
 def _empties_first(kinds: torch.Tensor) -> torch.Tensor:

@@ -41,9 +41,8 @@ class ThinkingBudgetLogitsProcessor(Plugin, LogitsProcessor):
         lead_in: str = "",
         prompt_length: int | None = None,
     ) -> None:
-        controls = Controls(
-            vocabulary_of(tokenizer), ReasoningChoice(reasoning, tokenizer), budget=Budget(budget, lead_in)
-        )
+        choice = ReasoningChoice(reasoning, tokenizer)
+        controls = Controls(vocabulary_of(tokenizer), choice, budget=Budget(budget, lead_in), tools_unknown=True)
         self._driver = Driver(CallFinder(type(self).__name__, prompt_length), tokenizer, [controls], None)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

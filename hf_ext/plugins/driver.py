@@ -41,12 +41,14 @@ class Driver:
         if self._listed is not None:
             check_per_prompt(self._listed, len(self._controls), prompts)
 
-    def begin(self, prompt: int, ids: list[int], eos_ids: Collection[int], limit: int | None) -> Sequence:
+    def begin(self, prompt: int, ids: list[int], eos_ids: Collection[int], limit: int | None, minimum: int) -> Sequence:
         """Only a grammar needs to know how the output ends."""
         controls, text = self._controls[prompt if self._listed else 0], self.vocabulary.join(ids)
         begins_text = self.vocabulary.special.issuperset(ids) or text.endswith(self._reply_headers)
+        if controls.budget is not None and limit is not None:
+            controls.budget.check_room(limit)
         eos_ids, limit = eos_ids if self.has_grammar else (), limit if controls.close_at_limit else None
-        sequence = Sequence(controls, text, begins_text, eos_ids, limit)
+        sequence = Sequence(controls, text, begins_text, eos_ids, limit, minimum)
         sequence.warns = True
         return sequence
 
@@ -57,7 +59,9 @@ class Driver:
 
         def begin(prompt: int, ids: list[int]) -> Sequence:
             eos_ids = self._eos_ids if call.own_loop else call.eos_ids
-            return self.begin(prompt, ids, eos_ids, call.max_length and call.max_length - start)
+            return self.begin(
+                prompt, ids, eos_ids, call.max_length and call.max_length - start, call.min_length - start
+            )
 
         def follow() -> History | GrowingRows:
             if call.appends_only:

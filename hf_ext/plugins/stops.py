@@ -29,13 +29,14 @@ class StopStringCriteria(Plugin, StoppingCriteria):
     r"""Stops a row on the token that completes a stop string. A drop-in for transformers' class.
 
     It matches bytes, so a character split over tokens stops on the right one, and special tokens count as
-    their text. Inside `generate()` it never matches into the prompt, and sees every token of a step.
-    Called directly without `prompt_length`, it reports stop strings that end in the last token.
+    their text. Inside `generate()` it never matches into the prompt or the reasoning, waits for `min_new_tokens`, and
+    sees every token of a step. Called directly without `prompt_length`, it reports stop strings that end in the last
+    token.
 
     Args:
         tokenizer: The model's tokenizer.
         stop_strings: A string, a list, or one list for each prompt.
-        reasoning: `"auto"`, a preset's name or a `ReasoningFormat`, to match in the answer only.
+        reasoning: `"auto"`, a preset's name or a `ReasoningFormat`. `None` matches inside reasoning too.
         prompt_length: Where the output begins. Inside `generate()` it is found for you.
 
     Example:
@@ -50,23 +51,26 @@ class StopStringCriteria(Plugin, StoppingCriteria):
         tokenizer: PreTrainedTokenizerBase,
         stop_strings: StopArgument,
         *,
-        reasoning: ReasoningArgument = None,
+        reasoning: ReasoningArgument = "auto",
         prompt_length: int | None = None,
     ) -> None:
         self._stops, self._per_prompt = read_stops(stop_strings)
         self._vocabulary = vocabulary_of(tokenizer)
         self._reasoning = ReasoningChoice(reasoning, tokenizer)
-        controls = [Controls(self._vocabulary, self._reasoning, stops=stops) for stops in self._stops]
+        controls = [
+            Controls(self._vocabulary, self._reasoning, stops=stops, tools_unknown=True) for stops in self._stops
+        ]
         listed = "lists of stop strings" if self._per_prompt else None
         self._driver = Driver(CallFinder(type(self).__name__, prompt_length), tokenizer, controls, listed)
         distinct = [stops for stops in dict.fromkeys(self._stops) if stops]
         # Tables on the device serve a few short strings. Everything else is matched on the host.
-        self._on_host = bool(self._reasoning) or sum(len(stop) for stops in distinct for stop in stops) > MAX_BYTES
+        self._too_long = sum(len(stop) for stops in distinct for stop in stops) > MAX_BYTES
+        self._names_format = reasoning not in ("auto", None)
         self._scanners = [item.stop_scanner for item in controls]
         # Each automaton, and which prompts it serves.
         self._automata = [
             (automaton_for(self._vocabulary, stops), torch.tensor([other == stops for other in self._stops]))
-            for stops in ([] if self._on_host else distinct)
+            for stops in ([] if self._too_long else distinct)
         ]
 
     @property
@@ -77,19 +81,21 @@ class StopStringCriteria(Plugin, StoppingCriteria):
     def __call__(self, input_ids: torch.Tensor, scores: object = None, **kwargs: object) -> torch.Tensor:
         rows = input_ids.shape[0]
         call, start = None, self._driver.finder.prompt_length
-        if self._reasoning or not (torch.compiler.is_compiling() or (start is None and running() is None)):
+        # Reasoning can be followed only from the output's start, which a direct call need not give.
+        follows_reasoning = self._names_format or (bool(self._reasoning) and start is not None)
+        if follows_reasoning or not (torch.compiler.is_compiling() or (start is None and running() is None)):
             call = self._driver.finder.find(input_ids).call
             start = self._driver.finder.start(call)
         copies = 1 if call is None else call.copies(rows)
         self._driver.check(rows // copies)
-        if call is not None and self._on_host:
+        if call is not None and (self._reasoning or self._too_long):
             sequences = self._driver.sequences(call, input_ids)
             return send(np.array([sequence.finish_reason is not None for sequence in sequences]), input_ids.device)
 
         stopped = torch.zeros(rows, dtype=torch.bool, device=input_ids.device)
         if input_ids.shape[1] <= (start or 0):
             return stopped
-        if self._on_host:
+        if self._too_long:
             return send(
                 np.array([self._found(r, ids, start) for r, ids in enumerate(input_ids.tolist())]), input_ids.device
             )
@@ -99,7 +105,7 @@ class StopStringCriteria(Plugin, StoppingCriteria):
             elif call is not None and call.appends_only:
                 hits = self._follow(automaton, call, input_ids, start)
             else:
-                hits = automaton.ends_anywhere(input_ids[:, start:])
+                hits = automaton.ends_anywhere(input_ids[:, start:], max(0, call.min_length - start) if call else 0)
             if self._per_prompt:
                 hits = hits & serves.to(hits.device, non_blocking=hits.is_cuda).repeat_interleave(copies)
             stopped = stopped | hits
@@ -121,6 +127,7 @@ class StopStringCriteria(Plugin, StoppingCriteria):
         progress = call.state((self, automaton), begin)
         for position in range(progress.seen, input_ids.shape[1]):
             progress.states = automaton.step(progress.states, input_ids[:, position])
-            progress.flags = progress.flags | progress.states
+            if position >= call.min_length:
+                progress.flags = progress.flags | progress.states
         progress.seen = input_ids.shape[1]
         return (progress.flags & 1).bool()

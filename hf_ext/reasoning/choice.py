@@ -35,6 +35,9 @@ class ReasoningChoice:
                 f"got {type(reasoning).__name__}."
             )
         self._auto = reasoning == "auto"
+        self._own_format = isinstance(reasoning, ReasoningFormat)
+        self._on_raw_text = not self._auto
+        self._may_call: bool | None = True
         if self._auto:
             if tokenizer is None:
                 raise ValueError('"auto" needs a tokenizer: pass the tokenizer itself, or name a preset.')
@@ -61,10 +64,20 @@ class ReasoningChoice:
     def __bool__(self) -> bool:
         return self.format is not None
 
-    def ended_by(self, call_markers: Sequence[str]) -> Self:
-        """A copy in which a tool call ends reasoning, if the format was detected and does not say what does."""
+    def with_tools(self, may_call: bool | None, call_markers: Sequence[str] = ()) -> Self:
+        """A copy in which a call ends reasoning only if the model may call a tool. `None` means that is not known.
+
+        `call_markers` serve a detected format that has no handoff markers. Those of a user's own format always apply.
+        """
         clone = copy.copy(self)
+        clone._may_call = self._own_format or may_call
         clone._handoff = tuple(call_markers) if self._auto else ()
+        return clone
+
+    def on_raw_text(self) -> Self:
+        """A copy in which the model may open reasoning after raw text too, as it may under a named format."""
+        clone = copy.copy(self)
+        clone._on_raw_text = self._on_raw_text or not self.has_channels
         return clone
 
     def begin(self, prompt: bytes | None) -> Machine | None:
@@ -75,7 +88,7 @@ class ReasoningChoice:
         machine = Machine.after(markers, prompt or b"")
         # "auto" leaves raw text alone. But a chat may end with a whole message, if the model writes its own header.
         is_chat = prompt is None or (markers.channels and prompt.endswith(markers.end))
-        if machine is None and (is_chat or not self._auto):
+        if machine is None and (is_chat or self._on_raw_text):
             machine = Machine(markers)
             if self.format == _K2 and prompt is None:
                 machine.section = Section.REASONING
@@ -88,7 +101,8 @@ class ReasoningChoice:
         else:
             assert self.format is not None
             format_ = self.format
-        return markers_of(with_extra(format_, end=self._extra_end, turn=self._turn, handoff=self._handoff))
+        format_ = with_extra(format_, end=self._extra_end, turn=self._turn, handoff=self._handoff)
+        return markers_of(format_, self._may_call)
 
     def _effort_for(self, prompt: bytes) -> str | None:
         if self.format != _K2:

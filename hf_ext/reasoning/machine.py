@@ -5,6 +5,7 @@ It reads bytes in any chunks and holds back only what is still ambiguous. docs/r
 
 import copy
 import functools
+import string
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
@@ -13,6 +14,8 @@ from hf_ext.tokens import Scanner
 
 # Models write blank lines between reasoning and answer. At most this many newline bytes count as that gap.
 MAX_GAP = 8
+# What follows the opening marker in a real call. One that is only mentioned has a space or punctuation after it.
+_CALL_BEGINNINGS = [char.encode() for char in "\n<{[_" + string.ascii_letters]
 
 
 class Section(Enum):
@@ -41,9 +44,13 @@ def _encoded(markers: object) -> tuple[bytes, ...]:
 
 
 class Markers:
-    """A format's strings as bytes and scanners. Get them with `markers_of`."""
+    """A format's strings as bytes and scanners. Get them with `markers_of`.
 
-    def __init__(self, format_: Format) -> None:
+    `may_call` says whether the model has tools, without which a handoff marker is only text. Where that is not known,
+    the marker counts if the next byte could begin a call.
+    """
+
+    def __init__(self, format_: Format, may_call: bool | None = True) -> None:
         self.all = _encoded(all_markers(format_))
         self.turn = _encoded(format_.turn)
         self.channels = isinstance(format_, ChannelFormat)
@@ -62,6 +69,10 @@ class Markers:
             self.in_reasoning = self.in_answer = Scanner(self.end)
         else:
             self.start, self.end, self.handoff = map(_encoded, (format_.start, format_.end, format_.handoff))
+            if may_call is None:
+                self.handoff = tuple(marker + byte for marker in self.handoff for byte in _CALL_BEGINNINGS)
+            elif not may_call:
+                self.handoff = ()
             drop = _encoded(format_.drop)
             self.wrap = {opener.encode(): Scanner((closer.encode(), *drop)) for opener, closer in format_.wrap}
             self.in_reasoning = Scanner(self.end + self.handoff)

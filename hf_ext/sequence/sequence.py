@@ -27,12 +27,19 @@ class Sequence:
 
     Precedence is settled in `fill`: the grammar, the end of a runaway, `close_at_limit`, and then the budget. Each
     narrows what the ones before allow, and gives way if that would leave nothing. Tokens after the end are ignored.
+    No stop string ends the output within its first `minimum` tokens.
     """
 
     def __init__(
-        self, controls: Controls, prompt: bytes, begins_text: bool, eos_ids: Collection[int], limit: int | None
+        self,
+        controls: Controls,
+        prompt: bytes,
+        begins_text: bool,
+        eos_ids: Collection[int],
+        limit: int | None,
+        minimum: int,
     ) -> None:
-        self._vocabulary, self._eos_ids, self._limit = controls.vocabulary, eos_ids, limit
+        self._vocabulary, self._eos_ids, self._limit, self._minimum = controls.vocabulary, eos_ids, limit, minimum
         self._machine = machine = controls.reasoning.begin(prompt)
         self._grammar = self._steering = self._budget = None
         schema, self._overruling = None if controls.grammar is None else schema_of(controls.grammar), None
@@ -51,9 +58,9 @@ class Sequence:
                 self._steering = Steering(self._grammar, limit)
         if controls.budget is not None and machine is not None:
             self._budget = BudgetState(self._vocabulary, controls.budget, machine)
-        elif controls.budget is not None:
+        elif controls.budget is not None and controls.grammar is None:
             warnings.warn(
-                "The thinking budget does not apply to a prompt of raw text. "
+                "The thinking budget does not apply to a prompt of raw text in a format with channels. "
                 "Use the chat template, or name the format with reasoning=.",
                 stacklevel=2,
             )
@@ -158,6 +165,8 @@ class Sequence:
             self._steering.feed(token)
         if self._budget is not None and machine is not None:
             self._budget.feed(token, thinking, machine)
+        if self._tokens <= self._minimum:
+            self._stops.exempt = self._bytes
         self._route(pieces)
         if self._stops.found is not None or self._tokens == self._limit:
             self.finish("length")
@@ -243,7 +252,12 @@ def begin(request: Request) -> tuple[Sequence, Transcript]:
     """A request's sequence before any output, and the transcript that it will write."""
     options = request.options
     sequence = Sequence(
-        options.controls, request.decoder_text, request.begins_text, options.settings.eos_ids, request.limit
+        options.controls,
+        request.decoder_text,
+        request.begins_text,
+        options.settings.eos_ids,
+        request.limit,
+        request.minimum,
     )
     sequence.transcript = Transcript(request)
     return sequence, sequence.transcript

@@ -8,15 +8,14 @@ from typing import NamedTuple
 
 from hf_ext.grammar.errors import GrammarError
 from hf_ext.grammar.schema.lark import Option, literal
-from hf_ext.grammar.schema.layout import Layout
-from hf_ext.grammar.schema.notation import BARE_KEY
+from hf_ext.grammar.schema.layout import Layout, either
 from hf_ext.grammar.schema.objects import object_options
 from hf_ext.grammar.schema.quoting import QuoteTerminal, no_span_error, unquotable
 from hf_ext.grammar.schema.rules import Rule, Schema
 from hf_ext.grammar.schema.shapes import Node, Number, Object, Shape, Union, Values, both, node_of
 from hf_ext.grammar.schema.translate import finish
 from hf_ext.grammar.schema.writer import Writer
-from hf_ext.tools.format import PLACEHOLDER, TYPE_PATTERN, ToolFormat, bare_string, notation_of
+from hf_ext.tools.format import PLACEHOLDER, TYPE_PATTERN, ToolFormat, argument_key, bare_string, notation_of
 
 _NOT_A_STRING = node_of(Rule("#", {"type": ["null", "boolean", "number", "array", "object"]}))
 _LINE_BREAK = re.compile(r"([ \t]*\n[ \t]*|[ \t]{2,})")  # or indentation that a template leaks
@@ -39,7 +38,8 @@ def symbols(template: str, placeholders: Mapping[str, str], as_json: bool = Fals
     result = []
     for before, part, after in zip(["", *parts], parts, [*parts[1:], ""], strict=False):
         words = {before, after} <= {"$id", "$index", "$key", "$type"}
-        optional = bool(_LINE_BREAK.fullmatch(part)) and "$value" not in (before, after) and not words
+        marks_off_value = after == "$value" or (before == "$value" and not after.startswith("<"))
+        optional = bool(_LINE_BREAK.fullmatch(part)) and not marks_off_value and not words
         result.append(placeholders[part] if part in placeholders else spelled(part, as_json) + "?" * optional)
     return list(filter(None, result))
 
@@ -59,7 +59,7 @@ class _KeyValueLayout(Layout):
         templates = (*self._format.argument, *self._format.string_argument)
         if any(template.count("$key") > 1 for template in templates):
             return None  # no grammar can repeat a free name in a closing tag
-        return self.writer.strings(shapes, (BARE_KEY,))
+        return self.writer.strings(shapes, (argument_key(self._format),))
 
     def other_member(self, keys: str, value: Node) -> Option:
         return self._member(keys, "", value)
@@ -71,14 +71,16 @@ class _KeyValueLayout(Layout):
         options: list[Option] = [[*symbols(text, placeholders | {"$value": value})] for text in format_.argument]
         union = writer.logic.union(node)
         for template in format_.string_argument:
-            head, quotes, blank = bare_string(format_, template, key)
+            head, ways, blank = bare_string(format_, template, key)
             # The lexer would read all that a string may hold as more of the string, and never back up. So a wrapper
             # such as CDATA, and the closer, are part of its terminal, and a number or constant has such a terminal too.
             heads = (other.partition("$value")[0] for other in format_.string_argument)
             shared = min((other for other in heads if head.startswith(other)), key=len)
-            terminals = [writer.strings(union.get("string", ()), (replace(quotes, opener=head[len(shared) :]),))]
+            ways = tuple(replace(quotes, opener=head[len(shared) :]) for quotes in ways)
+            terminals = [writer.strings(union.get("string", ()), ways)]
             if template in format_.argument and (scalars := self._scalars(union)):
-                terminals.append(writer.lark.terminal(f"({' | '.join(scalars)}) {literal(quotes.closer)}"))
+                closers = either([quotes.closer for quotes in ways])
+                terminals.append(writer.lark.terminal(f"({' | '.join(scalars)}) {closers}"))
             for terminal in filter(None, terminals):
                 options.append([*symbols(f"{shared}$value", placeholders | {"$value": terminal}), *symbols(blank, {})])
         return [writer.lark.rule(options)]

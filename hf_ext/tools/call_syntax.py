@@ -25,7 +25,8 @@ def call_syntax(dialect: Dialect, prefixes: Mapping[str, str]) -> CallSyntax:
     headers = [] if channels is None else [text for text, to in channels.headers.items() if to is Section.CONTENT]
     answer_head = _either(re.escape(header.decode()) for header in headers) + "." if headers else ""
     answer_first = channels is None or dialect.start == "content"
-    syntax = CallSyntax(notation_of(format_).strings, heads, answer_head, answer_first)
+    notation = notation_of(format_)
+    syntax = CallSyntax(notation.strings, notation.tuples, heads, answer_head, answer_first)
     return _with_arguments(syntax, format_) if format_.argument else syntax
 
 
@@ -45,9 +46,9 @@ def _with_arguments(syntax: CallSyntax, format_: ToolFormat) -> CallSyntax:
         return template.partition("$value")[0].partition("$key")[2]
 
     def ending(template: str) -> str:
-        quotes = bare_string(format_, template, "$key")[1]
-        closer = "$key".join(map(re.escape, quotes.closer.split("$key")))
-        return f"{closer}(){_either(map(re.escape, quotes.followers))}"
+        ways = bare_string(format_, template, "$key")[1]
+        closers = _either("$key".join(map(re.escape, quotes.closer.split("$key"))) for quotes in ways)
+        return f"{closers}(){_either(map(re.escape, ways[0].followers))}"
 
     def before_value(template: str) -> str:
         """Whitespace next to a value is exact, since more of it would be the value's own."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
-from hf_ext.grammar.schema.notation import BARE_KEY, JSON_QUOTES, PYTHON_QUOTES, Notation, Quotes
+from hf_ext.grammar.schema.notation import BARE_KEY, JSON_QUOTES, PHRASE_KEY, PYTHON_QUOTES, Notation, Quotes
 from hf_ext.reasoning.template import MARKER
 
 PLACEHOLDER = re.compile(r"(\$(?:name|arguments|id|index|key|value|type))")
@@ -26,7 +26,7 @@ class ToolFormat:
     """How a model writes tool calls: `begin`, then calls with `separator` between them, then `end`.
 
     `call`, `begin`, `end`, `end_of_turn`, `argument` and `string_argument` are each a string or a list of
-    alternatives. A line break in them is optional, except next to `$value`.
+    alternatives. A line break in them is optional, except where it marks off a `$value`.
 
     Attributes:
         call: One call, with `$name`, `$arguments`, and perhaps `$id` or the counter `$index`. An alternative without
@@ -125,20 +125,33 @@ def notation_of(format_: ToolFormat) -> Notation:
     keys = strings
     if format_.quote:
         strings = (Quotes(format_.quote, format_.quote),)
-        keys = (BARE_KEY, *strings)
+        keys = (PHRASE_KEY, *strings)
     is_json = format_.notation == "json" and not format_.quote and not format_.argument
-    return Notation(format_.whitespace, strings, keys, python_constants=not is_json, any_order=True)
+    # Beside strings that have no quotes, a round bracket is text.
+    tuples = "$name($arguments)" in format_.call[0] or (format_.notation == "python" and not format_.string_argument)
+    return Notation(format_.whitespace, strings, keys, python_constants=not is_json, any_order=True, tuples=tuples)
 
 
-def bare_string(format_: ToolFormat, template: str, key: str) -> tuple[str, Quotes, str]:
-    """Split a `string_argument` into the text before the string, what ends the string, and the whitespace after."""
+def argument_key(format_: ToolFormat) -> Quotes:
+    """How the key of an argument that the schema does not name is written."""
+    rests = (template.partition("$key")[2] for template in (*format_.argument, *format_.string_argument))
+    return PHRASE_KEY if all(rest.startswith(tuple('<>":')) for rest in rests) else BARE_KEY
+
+
+def bare_string(format_: ToolFormat, template: str, key: str) -> tuple[str, tuple[Quotes, ...], str]:
+    """Split a `string_argument` into the text before the string, the ways to end it, and the whitespace after."""
     head, _, tail = template.partition("$value")
     closer, blank = tail.rstrip().replace("$key", key), tail[len(tail.rstrip()) :]
+    if closer.startswith("\n") and closer.lstrip().startswith("<"):
+        # Models forget the line break before a closing tag, so one after it will do.
+        at_line_end = f"{closer.lstrip()}\n"
+        return head, (Quotes("", closer, other_closer=at_line_end), Quotes("", at_line_end, other_closer=closer)), blank
     if len(closer.strip()) > 2:
-        return head, Quotes("", closer), blank
+        return head, (Quotes("", closer),), blank
     # A lone quotation mark is common inside text, so it closes the string only before what may come next.
     following = [format_.argument_separator or template, *(call.partition("$arguments")[2] for call in format_.call)]
-    return head, Quotes("", closer, followers=tuple(sorted({(blank + text)[0] for text in following if text}))), blank
+    followers = tuple(sorted({(blank + text)[0] for text in following if text}))
+    return head, (Quotes("", closer, followers=followers),), blank
 
 
 class Opening(NamedTuple):

@@ -6,11 +6,18 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from hf_ext.grammar.schema.notation import BARE_KEY_PATTERN
 from hf_ext.results import ToolCall
-from hf_ext.tools.format import INDEX_PATTERN, PLACEHOLDER, TYPE_PATTERN, ToolFormat, bare_string, notation_of
+from hf_ext.tools.format import (
+    INDEX_PATTERN,
+    PLACEHOLDER,
+    TYPE_PATTERN,
+    ToolFormat,
+    argument_key,
+    bare_string,
+    notation_of,
+)
 from hf_ext.tools.tool import Tool
-from hf_ext.tools.values import BadToolCall, add_member, read_string, read_value
+from hf_ext.tools.values import BadToolCall, add_member, read_bare_string, read_value
 
 _MAX_COMBINATIONS = 256  # of the readings of ambiguous values, such as a bare 42 that may be a string
 _COUNTED_ID = re.compile(r"(?:[\w.:-]|\$name)*\$index")  # such as Kimi's functions.get_weather:0
@@ -34,12 +41,13 @@ _Fields = dict[str, str]  # the text that each placeholder has matched
 class Parser:
     def __init__(self, format_: ToolFormat, tools: Mapping[str, Tool]) -> None:
         self._format, self._tools, self._notation = format_, tools, notation_of(format_)
+        named_keys = _any_of({key for tool in tools.values() for key in tool.keys})
         self._patterns = {
             "$name": _any_of(tools),
             "$id": format_.id_pattern,
             "$index": INDEX_PATTERN,
             "$type": TYPE_PATTERN,
-            "$key": f"{_any_of({key for tool in tools.values() for key in tool.keys})}|{BARE_KEY_PATTERN}",
+            "$key": f"{named_keys}|{argument_key(format_).key_pattern}",
         }
         self._compiled: dict[str, re.Pattern[str]] = {}
 
@@ -92,6 +100,8 @@ class Parser:
             exact = "$value" in parts[max(0, index - 1) : index + 2]
             if part in self._patterns:
                 pieces.append(f"(?P<{part[1:]}_{index}>{self._patterns[part]})")
+            elif part.isspace() and exact and "".join(parts[index + 1 :]).startswith("<"):
+                pieces.append(f"(?:{re.escape(part)})?")  # the closing tag shows where the value ends
             elif part != "$value":
                 pieces.append(r"\s*" if part.isspace() and not exact else re.escape(part))
         return "".join(pieces)
@@ -141,9 +151,9 @@ class Parser:
         for template in sorted(self._format.string_argument, key=len, reverse=True):
             fields: _Fields = {}
             if (at := self._match(template.partition("$value")[0] + "$value", text, start, fields)) is not None:
-                _, quotes, blank = bare_string(self._format, template, fields["$key"])
+                _, ways, blank = bare_string(self._format, template, fields["$key"])
                 with contextlib.suppress(BadToolCall):
-                    value, at = read_string(text, at, quotes)
+                    value, at = read_bare_string(text, at, ways)
                     return fields, value, self._match(blank, text, at, {}) or at
         return None
 

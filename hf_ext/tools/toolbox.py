@@ -61,8 +61,9 @@ class Toolbox:
             raise TypeError(f"parallel_tool_calls must be True or False, got {parallel!r}.")
         if tools:
             return cls(ChatTemplate(tokenizer, template_kwargs), tools, choice, format_, parallel)
-        if choice not in ("auto", "none") or format_ != "auto":
-            raise ValueError("tool_choice= and tool_format= need tools=.")
+        if choice not in ("auto", "none"):
+            raise ValueError(f"A call cannot be demanded with tool_choice={choice!r:.80}: you need tools= for that.")
+        _check_format(format_)
         return None
 
     def guess_format(self, prompt: str = "") -> ToolFormat | None:
@@ -80,6 +81,10 @@ class Toolbox:
         return format_
 
     @property
+    def may_call(self) -> bool:
+        return bool(self.choice.tools)
+
+    @property
     def markers(self) -> list[str]:
         """The markers that open calls, as far as they are known without a prompt."""
         found = [] if self._format is None else openings(self._format, list(self.choice.tools)[:1])
@@ -94,11 +99,15 @@ def _is_flat(tool: Tool) -> bool:
     return not any(value.get("array") or value.get("object") for value in values)
 
 
+def _check_format(format_: object) -> None:
+    if not isinstance(format_, ToolFormat) and format_ not in ("auto", *PRESETS):
+        raise ValueError(f'tool_format must be "auto", a ToolFormat or one of {list(PRESETS)}, got {format_!r}.')
+
+
 def _read_format(format_: str | ToolFormat, template: ChatTemplate) -> Detection:
+    _check_format(format_)
     if isinstance(format_, ToolFormat):
         return Detection(format_)
-    if not isinstance(format_, str) or format_ not in ("auto", *PRESETS):
-        raise ValueError(f'tool_format must be "auto", a ToolFormat or one of {list(PRESETS)}, got {format_!r}.')
     if format_ != "auto":
         return Detection(PRESETS[format_])
     # K2's template has three syntaxes, and a logits processor can tell the chosen one only from the prompt.

@@ -9,6 +9,7 @@ from hf_ext.grammar.schema.notation import Notation, Quotes
 
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _PYTHON_CONSTANTS = _CONSTANTS | {"True": True, "False": False, "None": None}
+_CLOSERS = {"[": "]", "{": "}", "(": ")"}
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _BLANK = re.compile(r"[ \t\r\n]*")
 _ESCAPED = {quote: re.compile(rf"(?:[^{quote}\\]++|\\.)*+(?={quote})", re.DOTALL) for quote in "\"'"}
@@ -25,7 +26,7 @@ def read_value(text: str, at: int, notation: Notation) -> tuple[Any, int]:
     for quotes in notation.strings:
         if text.startswith(quotes.opener, at):
             return read_string(text, at, quotes)
-    if text.startswith(("[", "{"), at):
+    if text.startswith(("[", "{"), at) or (notation.tuples and text.startswith("(", at)):
         return _read_collection(text, at, notation)
     if number := _NUMBER.match(text, at):
         if number.lastindex and not math.isfinite(float(number[0])):
@@ -41,10 +42,8 @@ def read_string(text: str, at: int, quotes: Quotes) -> tuple[str, int]:
     """Return the string whose opening quote stands at index `at`, and the index after its closing one."""
     start = at + len(quotes.opener)
     if quotes.escapes == "none":
-        ends = [text.find(quotes.closer + char, start) for char in quotes.followers or [""]]
-        if (end := min((end for end in ends if end >= 0), default=-1)) >= 0:
-            return text[start:end], end + len(quotes.closer)
-    elif found := _ESCAPED[quotes.closer].match(text, start):
+        return read_bare_string(text, start, (quotes,))
+    if found := _ESCAPED[quotes.closer].match(text, start):
         body = found[0]
         if quotes.escapes == "python":
             body = _PYTHON_ONLY.sub(lambda escape: _AS_JSON.get(escape[0], escape[0]), body)
@@ -53,6 +52,15 @@ def read_string(text: str, at: int, quotes: Quotes) -> tuple[str, int]:
         except ValueError:
             raise BadToolCall("a string has an invalid escape") from None
     raise BadToolCall("a string is not closed")
+
+
+def read_bare_string(text: str, start: int, ways: tuple[Quotes, ...]) -> tuple[str, int]:
+    """Return the text without escapes from `start` to the first of these closers, and the index after that."""
+    found = [(text.find(way.closer + char, start), way.closer) for way in ways for char in way.followers or [""]]
+    if not (ends := [(end, closer) for end, closer in found if end >= 0]):
+        raise BadToolCall("a string is not closed")
+    end, closer = min(ends)
+    return text[start:end], end + len(closer)
 
 
 def add_member(members: dict[str, Any], key: str, value: Any) -> None:
@@ -83,13 +91,15 @@ def _read_key(text: str, at: int, notation: Notation) -> tuple[str, int]:
 
 
 def _read_collection(text: str, at: int, notation: Notation) -> tuple[Any, int]:
-    is_array = text[at] == "["
+    is_array, closer = text[at] != "{", _CLOSERS[text[at]]
     items: list[Any] = []
     members: dict[str, Any] = {}
     at = _skip_blank(text, at + 1)
-    while not text.startswith("]" if is_array else "}", at):
+    while not text.startswith(closer, at):
         if items or members:
             at = _expect(text, at, ",")
+            if closer == ")" and text.startswith(closer, at):  # as in (1,)
+                break
         if is_array:
             value, at = read_value(text, at, notation)
             items.append(value)

@@ -166,7 +166,11 @@ class Search:
         return b""
 
     def _closer(self, *marks: bytes) -> bytes:
-        return next((mark for mark in marks if self._takes(mark) and not self._takes(mark + ONLY_IN_TEXT + b"a")), b"")
+        def is_text(mark: bytes) -> bool:
+            # A key without quotes can hold round brackets, though no braces.
+            return self._takes(mark + ONLY_IN_TEXT + b"a") or (mark == b")" and self._takes(b")q" * 8))
+
+        return next((mark for mark in marks if self._takes(mark) and not is_text(mark)), b"")
 
     def _best(self, overlaps: range, in_text: bool = False, closing: bool = False) -> bytes:
         """The shortest rest of a phrase whose first bytes, as many as one of `overlaps`, are written already."""

@@ -1,6 +1,7 @@
 """Grammar rules for the arrays of a shape."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from hf_ext.grammar.schema.layout import either
 from hf_ext.grammar.schema.limits import MAX_CASES, TooManyCases, limit_cases
 from hf_ext.grammar.schema.places import ArrayRecord
 from hf_ext.grammar.schema.shapes import NOTHING, Array, Gap, Node, Number, String, Values, both, node_of
-from hf_ext.grammar.schema.writer import Writer
+from hf_ext.grammar.schema.writer import Brackets, Writer
 
 _MAX_LISTED = 64  # llguidance gives a rule 64 bits of state
 _PLENTY = 256  # so many values are taken never to run out
@@ -99,21 +100,21 @@ def _listed(shape: Array, writer: Writer) -> list[Option] | None:
     texts = [either(writer.notation.scalar(value)) for value in values]
     if shape.least > len(texts):
         return []
-    marks = writer.marks
-    room = f"bit_count_lt(_, {min(shape.most, len(texts))})"
-    later = [f"{marks[']']} %if bit_count_ge(_, {shape.least})"]
-    later += [f"{marks[',']} {t} \0::set_bit({i}) %if and(bit_clear({i}), {room})" for i, t in enumerate(texts)]
-    options: list[Option] = [[marks["["], marks["]"]]] if shape.least == 0 else []
-    if texts:
-        rule = writer.lark.finished_rule("\n  | ".join(later), parametric=True)
-        options += [[marks["["], text, f"{rule}::{1 << bit:#x}"] for bit, text in enumerate(texts)]
+    comma, room = writer.marks[","], f"bit_count_lt(_, {min(shape.most, len(texts))})"
+    more = [f"{comma} {t} \0::set_bit({i}) %if and(bit_clear({i}), {room})" for i, t in enumerate(texts)]
+    options: list[Option] = []
+    for brackets in writer.brackets:
+        options += [[brackets.open, brackets.close_empty]] if shape.least == 0 else []
+        if texts:
+            later = [f"{brackets.close} %if bit_count_ge(_, {shape.least})", *more]
+            rule = writer.lark.finished_rule("\n  | ".join(later), parametric=True)
+            options += [[brackets.open, text, f"{rule}::{1 << bit:#x}"] for bit, text in enumerate(texts)]
     return options
 
 
 def _ordinary(shape: Array, writer: Writer, unique: bool, by_mentions: bool = False) -> list[Option]:
     """With `unique`, the tracker keeps the items distinct, or `by_mentions`, no more frequent than in the source."""
-    comma, close = writer.marks[","], writer.marks["]"]
-    counts = shape.counts
+    comma, counts = writer.marks[","], shape.counts
     limit_cases(4 ** len(counts))
     # Past this index, one position is like the next.
     uniform = max(1, len(shape.prefix), *(count.start for count in counts))
@@ -128,8 +129,9 @@ def _ordinary(shape: Array, writer: Writer, unique: bool, by_mentions: bool = Fa
         record.children.add(rule := writer.value(node))
         return rule if unique else writer.repeatable_item(rule)
 
-    def moves(state: _State, name: Callable[[_State], str]) -> list[Option]:
+    def moves(brackets: Brackets, state: _State, name: Callable[[_State], str]) -> list[Option]:
         index, tallies = state
+        close = brackets.close if index else brackets.close_empty
         enough = all(tally >= count.least for tally, count in zip(tallies, counts, strict=True))
         if index >= uniform and enough and all(count.most == math.inf for count in counts):
             return [[*repeated((comma, item(shape.rest)), shape.least - index, shape.most - index), close]]
@@ -148,6 +150,9 @@ def _ordinary(shape: Array, writer: Writer, unique: bool, by_mentions: bool = Fa
                 options.append([*([comma] if index else []), item(node), following])
         return options
 
-    [entry] = writer.automaton([(0, (0,) * len(counts))], moves)
+    start = (0, (0,) * len(counts))
+    arrays: list[Option] = [
+        [brackets.open, *writer.automaton([start], functools.partial(moves, brackets))] for brackets in writer.brackets
+    ]
     writer.record(record)
-    return [[writer.marks["["], entry]]
+    return arrays

@@ -32,6 +32,13 @@ def describe_fields(schema: CompiledSchema) -> str:
     return _DESCRIPTIONS[root]
 
 
+def has_descriptions(document: Any) -> bool:
+    """Whether a schema describes anything in words. A property that is named "description" does not count."""
+    if isinstance(document, dict):
+        return isinstance(document.get("description"), str) or any(map(has_descriptions, document.values()))
+    return isinstance(document, list) and any(map(has_descriptions, document))
+
+
 def _with_references(rule: Rule) -> list[Rule]:
     inner = (part for part in rule.get("allOf", ()) if isinstance(part, Rule))
     return [rule, *(found for part in inner for found in _with_references(part))]

@@ -8,6 +8,8 @@ from hf_ext.grammar.schema.lark import literal
 
 ANY = "/(?s:.*)/"
 BARE_KEY_PATTERN = r"""[^\x00-\x20"'<>(){}\[\],:=]+"""
+# Where a colon, an angle bracket or a quotation mark ends the key, it may have several words, as in `Price (USD)`.
+PHRASE_KEY_PATTERN = BARE_KEY_PATTERN[:-1] + r'([^\x00-\x1f"<>{}\[\],:=]*[^\x00-\x20"<>{}\[\],:=])?'
 
 
 @dataclass(frozen=True)
@@ -15,13 +17,16 @@ class Quotes:
     """One way to write a string.
 
     Without escapes, a string ends at its first `closer`. Given `followers`, it ends at the first `closer` that one of
-    those characters follows. With no `closer` either, it is a bare key, and ends at any punctuation.
+    those characters follows. `other_closer` would end it too, so it cannot hold that. With no `closer`, it is a bare
+    key, which matches `key_pattern`.
     """
 
     opener: str
     closer: str
     escapes: Literal["json", "python", "none"] = "none"
     followers: tuple[str, ...] = ()
+    other_closer: str = ""
+    key_pattern: str = BARE_KEY_PATTERN
 
     def escape(self, text: str) -> str:
         if self.escapes == "none":
@@ -41,6 +46,10 @@ class Quotes:
                 return None
             if not self.followers and closed.find(self.closer) < len(text):
                 return None
+            if self.other_closer and self.other_closer in closed[:-1]:
+                return None
+        if not self.closer and ":" in text:
+            return None
         return self.opener + closed
 
     def enclose(self, body: str) -> str:
@@ -49,15 +58,17 @@ class Quotes:
         if self.escapes != "none":
             return f"{opener} ({body}) {closer}"
         if not self.closer:
-            return f"(({body}) & /{BARE_KEY_PATTERN}/)"
+            return f"(({body}) & /{self.key_pattern}/)"
         after = " | ".join(map(literal, self.followers)) or "/(?s:.)/"
-        closed = f"((({body}) {closer}) & ~({ANY} {closer} ({after}) {ANY}))"
+        ends = f"({closer} | {literal(self.other_closer)})" if self.other_closer else closer
+        closed = f"((({body}) {closer}) & ~({ANY} {ends} ({after}) {ANY}))"
         return f"{opener} {closed}" if self.opener else closed
 
 
 JSON_QUOTES = Quotes('"', '"', "json")
 PYTHON_QUOTES = (Quotes('"', '"', "python"), Quotes("'", "'", "python"))
 BARE_KEY = Quotes("", "")
+PHRASE_KEY = Quotes("", "", key_pattern=PHRASE_KEY_PATTERN)
 
 
 @dataclass(frozen=True)
@@ -69,6 +80,7 @@ class Notation:
     keys: tuple[Quotes, ...] = (JSON_QUOTES,)
     python_constants: bool = False  # whether True, False and None may stand for true, false and null
     any_order: bool = False
+    tuples: bool = False  # whether an array may also stand in round brackets
 
     def scalar(self, value: object) -> list[str]:
         """Every way to write a value that is neither an array nor an object."""

@@ -87,14 +87,18 @@ def _tokens(value: Any, writer: Writer) -> list[str]:
     marks = writer.marks
     if isinstance(value, dict):
         keys = {key: either(spellings(key, writer.notation.keys)) for key in value}
-        brackets, parts = "{}", [[keys[key], marks[":"], *_tokens(value[key], writer)] for key in value]
+        parts = [[keys[key], marks[":"], *_tokens(value[key], writer)] for key in value]
     elif isinstance(value, list):
-        brackets, parts = "[]", [_tokens(item, writer) for item in value]
+        parts = [_tokens(item, writer) for item in value]
         if len(set(map(identity, value))) < len(value):
             parts = [[writer.repeatable_item(writer.lark.rule([[*part]]))] for part in parts]
     else:
         return [either(writer.notation.scalar(value))]
-    return [marks[brackets[0]], *[token for part in parts for token in (marks[","], *part)][1:], marks[brackets[1]]]
+    inside = [token for part in parts for token in (marks[","], *part)][1:]
+    if isinstance(value, dict):
+        return [marks["{"], *inside, marks["}"]]
+    ways = [[way.open, *inside, way.close if inside else way.close_empty] for way in writer.brackets]
+    return ways[0] if len(ways) == 1 else [writer.lark.rule([[*way] for way in ways])]
 
 
 def _pointer(node: Node) -> str:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from hf_ext.grammar.schema.lark import Lark, Option, literal
 from hf_ext.grammar.schema.limits import StepCounter, TooManyCases
@@ -26,6 +26,14 @@ PUNCTUATION = {
 }
 
 
+class Brackets(NamedTuple):
+    """The symbols around an array."""
+
+    open: str
+    close: str  # after an item
+    close_empty: str
+
+
 class Writer:
     """`unquotable` are the quotes that no span of the source fits. They are written as having no values."""
 
@@ -38,6 +46,10 @@ class Writer:
         self.logic = Logic(self.steps)
         self.lark = Lark(prefix)
         self.marks = {mark: self.lark.terminal(body) for mark, body in PUNCTUATION[notation.whitespace].items()}
+        self.brackets = [Brackets(self.marks["["], self.marks["]"], self.marks["]"])]
+        if notation.tuples:
+            space = _SPACE * (notation.whitespace == "flexible")
+            self.brackets.append(Brackets(*map(self.lark.terminal, (rf"/\({space}/", rf"/,?{space}\)/", '")"'))))
         self.gaps: list[Gap] = []
         self.records: dict[str, list[Record]] = defaultdict(list)  # by value rule
         self.writing = ""  # the value rule whose options are being written

@@ -24,6 +24,7 @@ class CallSyntax:
     """Regular expressions for the text around values. Those with defaults are for arguments without brackets."""
 
     strings: tuple[Quotes, ...]
+    tuples: bool
     heads: dict[str, list[str]]  # what precedes arguments, and one byte more; with the prefixes of those tools' rules
     answer_head: str  # the same for an answer, if it has a header
     answer_first: bool  # whether the reply may begin with the answer
@@ -63,7 +64,8 @@ class _Reply:
     risk, keeps = Risk.NONE, False
 
     def __init__(self, syntax: CallSyntax, tools: list[Table], answer: list[Table]) -> None:
-        self.syntax, self.has_brackets = Syntax(Notation(strings=syntax.strings)), not syntax.before_value
+        self.syntax = Syntax(Notation(strings=syntax.strings, tuples=syntax.tuples))
+        self.has_brackets = not syntax.before_value
         self.before_key, self.before_value = _compiled(syntax.before_key), _compiled(syntax.before_value)
         self.before_next_key = _compiled(syntax.after_value + syntax.before_key)
         self.has_commas = "," in syntax.before_key

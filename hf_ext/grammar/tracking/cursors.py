@@ -17,7 +17,7 @@ EVERY_BYTE = range(255)
 _BLANK = b" \t\r\n"
 _WORD = re.compile(rb"[\w.+-]*")
 _DECIMAL = re.compile(rb"-?[0-9]+\.[0-9]{2,}")
-_BARE_KEY = re.compile(rb"[^\x00-\x20:]*")
+_BARE_KEY = re.compile(rb"[^\x00-\x1f:]*")
 
 Step = tuple["Cursor | None", int]  # the next cursor, or None for a repeated key; and how far the data has been read
 
@@ -86,10 +86,11 @@ class Holder(Protocol):
 
 
 class Syntax:
-    """A notation's quotation marks, by their first byte."""
+    """A notation's quotation marks, by their first byte, and the brackets of its arrays."""
 
     def __init__(self, notation: Notation) -> None:
         self.quotes = {quotes.opener.encode()[0]: _Quoting(quotes) for quotes in notation.strings}
+        self.array_openers, self.array_closers = (b"[(", b"])") if notation.tuples else (b"[", b"]")
         self.is_json = notation.strings == Notation().strings
         # The quick way to find repeats looks only at tokens with JSON's quotation mark.
         self.repeat_risk = Risk.REPEAT if self.is_json else Risk.DEAD_END
@@ -124,12 +125,12 @@ class ValueStart(Cursor):
             return _String.opened(self, quoting), at + 1
         if byte == ord("{"):
             return _KeyStart(_Object.opened(self)), at + 1
-        if byte == ord("["):
+        if byte in self.syntax.array_openers:
             array = _Array.opened(self)
             first = array.next_item()
             first.contested = bool(array.rivals)  # an earlier array may have been empty
             return first, at + 1
-        if byte == ord("]") and isinstance(self.holder, _Array):
+        if byte in self.syntax.array_closers and isinstance(self.holder, _Array):
             return self.holder.close(at + 1, repeats), at + 1
         return _Word(self, b"", self.rivals), at
 
@@ -285,12 +286,12 @@ class _AfterValue(Cursor):
         byte, holder = data[at], self.holder
         if byte == ord(","):
             return holder.next_item() if isinstance(holder, _Array) else _KeyStart(holder), at + 1
-        if byte in b"]}":
+        if byte == ord("}") or byte in holder.start.syntax.array_closers:
             return holder.close(at + 1, repeats), at + 1
         return (self, at + 1) if byte in _BLANK else (holder.astray(), at)
 
     def contested_bytes(self) -> Iterable[int]:
-        return b",]}" + _BLANK
+        return b",}" + self.holder.start.syntax.array_closers + _BLANK
 
 
 class Start(Protocol):
@@ -374,7 +375,7 @@ class _Opener(Cursor):
 
 
 class BareKey(Cursor):
-    """A key without quotation marks. It lasts while `letters` match."""
+    """A key without quotation marks. It lasts while `letters` match, and spaces at its end are no part of it."""
 
     skips_blanks = False
 
@@ -385,12 +386,13 @@ class BareKey(Cursor):
     def read(self, data: bytes, at: int, repeats: list[int]) -> Step:
         end = self.letters.match(data, at).end()  # type: ignore[union-attr]
         if end == at:
-            return self.start.finish(self.text, at, repeats) if self.text else self.start.astray(), at
+            return self.start.finish(self.text.rstrip(), at, repeats) if self.text else self.start.astray(), at
         text = self.text + data[at:end]
-        return BareKey(self.start, self.letters, text, _starting_with(text, self.rivals)), end
+        rivals = [rival for rival in self.rivals if rival.startswith(text) or rival == text.rstrip()]
+        return BareKey(self.start, self.letters, text, rivals), end
 
     def contested_bytes(self) -> Iterable[int]:
-        return EVERY_BYTE if self.text in self.rivals else {*_next_bytes(self.text, self.rivals), *b": "}
+        return EVERY_BYTE if self.text.rstrip() in self.rivals else {*_next_bytes(self.text, self.rivals), *b": "}
 
 
 class _Word(Cursor):
@@ -423,7 +425,7 @@ class _Word(Cursor):
         return (value := read_word(self.text)) is not None and value not in self.rivals
 
     def contested_bytes(self) -> Iterable[int]:
-        return EVERY_BYTE if self.text[:1].isalpha() else b"0123456789.eE+-,]}" + _BLANK
+        return EVERY_BYTE if self.text[:1].isalpha() else b"0123456789.eE+-,]})" + _BLANK
 
 
 class WholeOutput:

@@ -84,7 +84,7 @@ class Lookahead:
 
     def _is_out(self, engine: LLMatcher, tokens: list[int], cursor: Cursor) -> bool:
         """A number shows that it has ended only by the next byte, which may already begin another contest."""
-        ends = ([*tokens, self._byte_tokens[byte]] for byte in b",]}")
+        ends = ([*tokens, self._byte_tokens[byte]] for byte in b",]})")
         return not cursor.contested or (
             cursor.is_new_word and any(engine.validate_tokens(ended) == len(ended) for ended in ends)
         )
