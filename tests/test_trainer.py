@@ -190,7 +190,7 @@ def test_prefixes_several_datasets_and_predict(tmp_path):
     assert trainer.evaluate(rows(2), metric_key_prefix="val/x")["val/x_count"] == 3
     assert trainer.evaluate(rows(2), None, "test")["test_count"] == 3
     assert "test_count" not in trainer.predict(rows(2)).metrics
-    names = {path.name for path in (tmp_path / "generations").iterdir()}
+    names = {path.name for path in (tmp_path / "_generations").iterdir()}
     assert names == {"eval-step-0.jsonl", "val_x-step-0.jsonl", "test-step-0.jsonl"}
 
 
@@ -264,8 +264,16 @@ def test_other_references_are_untouched_and_follow_their_copies(tmp_path, refere
 
 
 def test_a_column_of_options_is_not_dropped_silently(tmp_path):
-    with pytest.warns(UserWarning, match='"tools" column'):
-        add(make_trainer(tmp_path), [{"prompt": "Hi", "tools": [{"name": "f"}]}])
+    rows = [{"prompt": chat(), "tools": tools} for tools in ([{"name": "f"}], '[{"name": "g"}]')]
+    options = {"tool_format": "hermes", "tool_choice": "required", "parallel_tool_calls": False, "max_new_tokens": 80}
+    add(make_trainer(tmp_path), rows, **options).evaluate()
+    assert [(row["prompt"], row["tool_calls"][0]["name"]) for row in saved(tmp_path)] == [(chat(), "f"), (chat(), "g")]
+
+
+def test_a_late_rows_bad_option_raises_when_the_callback_is_built(tmp_path):
+    rows = [{"prompt": chat()}, {"prompt": chat(), "tools": [{"name": "two words"}]}]
+    with pytest.raises(ValueError, match=r"Prompt 1: .*one word"):
+        add(make_trainer(tmp_path), rows, batch_size=1)
 
 
 # Training is not affected
@@ -410,8 +418,8 @@ def test_samples_are_never_overwritten_and_outlive_checkpoints(tmp_path):
     trainer = add(make_trainer(tmp_path, save_strategy="steps", save_steps=2, save_total_limit=1))
     trainer.train()
     trainer.evaluate()
-    assert {path.name for path in tmp_path.iterdir()} == {"checkpoint-4", "generations"}
-    names = {path.name for path in (tmp_path / "generations").iterdir()}
+    assert {path.name for path in tmp_path.iterdir()} == {"checkpoint-4", "_generations"}
+    names = {path.name for path in (tmp_path / "_generations").iterdir()}
     assert names == {"eval-step-2.jsonl", "eval-step-4.jsonl", "eval-step-4.2.jsonl"}
 
 
@@ -479,8 +487,7 @@ def test_bad_arguments_fail_at_once(tmp_path, options, message):
 def test_the_best_metric_is_checked_at_once(tmp_path):
     with pytest.raises(ValueError, match="eval_valid_rate, which needs grammar="):
         add(make_trainer(tmp_path, metric_for_best_model="valid_rate"))
-    with pytest.warns(UserWarning, match="greater_is_better=False"):
-        add(make_trainer(tmp_path, metric_for_best_model="eval_truncated_rate"))
+    assert add(make_trainer(tmp_path, metric_for_best_model="eval_truncated_rate")).args.greater_is_better is False
 
 
 def test_the_wrong_trainer(tmp_path):

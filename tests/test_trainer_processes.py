@@ -57,7 +57,7 @@ def test_three_prompts_are_each_counted_once(results, folder, run):
     assert main["metrics"] == other["metrics"] == metrics
     assert (main["ids"], main["references"]) == ([c.token_ids for c in expected], ["a", "b", "c"])
     assert [row["content"] for row in saved(folder / run)] == [c.content for c in expected]
-    assert len(list((folder / run / "generations").iterdir())) == 1
+    assert len(list((folder / run / "_generations").iterdir())) == 1
 
 
 @pytest.mark.parametrize("run", SHARDED)

@@ -84,7 +84,7 @@ def add(trainer, prompts=PROMPTS, *args, **options):
 
 
 def saved(folder, name="eval-step-0"):
-    with (Path(folder) / "generations" / f"{name}.jsonl").open(encoding="utf-8") as file:
+    with (Path(folder) / "_generations" / f"{name}.jsonl").open(encoding="utf-8") as file:
         return [json.loads(line) for line in file]
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,12 +21,14 @@ from hf_ext.trainer.isolation import isolated
 from hf_ext.trainer.processes import is_sharded, on_each_process, run_shared
 from hf_ext.trainer.rehearsal import rehearse
 
+_FOLDER = "_generations"  # the underscore keeps the evaluation data out of `trainer.push_to_hub()`
+
 
 class GenerationEvalCallback(TrainerCallback):
     """Generates at each of a `Trainer`'s evaluations, and adds the results to that evaluation's metrics.
 
     It reports `eval_truncated_rate` and, where they apply, `eval_valid_rate`, `eval_reasoning_tokens` and
-    `eval_watermark_rate`. The completions are saved in `generations/` under the trainer's `output_dir`.
+    `eval_watermark_rate`. The completions are saved in `_generations/` under the trainer's `output_dir`.
     Training is not affected. Build it on every process, and pass it to `trainer.add_callback`.
 
     Args:
@@ -74,7 +75,7 @@ class GenerationEvalCallback(TrainerCallback):
         source = trainer.processing_class if tokenizer is None else tokenizer
         self._tokenizer = _find_tokenizer(source)
         self._processing_class = source if is_processor(source) else self._tokenizer
-        self._prompts, self._references = read_examples(prompts, references, self._tokenizer)
+        self._prompts, self._asked, self._references = read_examples(prompts, references, self._tokenizer)
         samples.as_data([self._prompts, self._references])  # what cannot be saved should fail now
         self._progress = options.pop("progress", None)
         self._options = options
@@ -106,7 +107,7 @@ class GenerationEvalCallback(TrainerCallback):
         if is_sharded(self._trainer) and not options.setdefault("synced_gpus", True):
             raise ValueError("The weights are sharded, so synced_gpus=False would hang. Leave it out.")
         arguments = Arguments(model, self._processing_class, **options)
-        requests = arguments.requests(self._prompts)
+        requests = arguments.requests(self._asked)
         return arguments.engine(requests), requests
 
     def _label(self, prefix: str) -> str:
@@ -119,11 +120,8 @@ class GenerationEvalCallback(TrainerCallback):
         has_own_metrics = self._compute_metrics is not None or self._trainer.compute_metrics is not None
         if ours in metrics.NEEDS and ours not in metrics.counted_rows(requests) and not has_own_metrics:
             raise ValueError(f"metric_for_best_model is {chosen}, which needs {metrics.NEEDS[ours]}.")
-        if ours == "truncated_rate" and args.greater_is_better:
-            warnings.warn(
-                f"The checkpoint with the highest {chosen} will count as best. Set greater_is_better=False.",
-                stacklevel=3,
-            )
+        if ours == "truncated_rate":
+            args.greater_is_better = False  # transformers assumes True of every metric but a loss
 
     def _extend(self, prefix: str, found: dict[str, float]) -> None:
         trainer = self._trainer
@@ -162,7 +160,7 @@ class GenerationEvalCallback(TrainerCallback):
         )
         # Saved first, to show what a failing metric was given. A prefix such as "val/main" is no file name.
         stem = re.sub(r"[^\w-]", "_", f"{label}-step-{step}")
-        samples.save(Path(self._trainer.args.output_dir) / "generations", stem, records)
+        samples.save(Path(self._trainer.args.output_dir) / _FOLDER, stem, records)
         reported = list(metrics.built_in(requests, completions, detections).items())
         if self._compute_metrics is not None:
             reported += metrics.read_metrics(self._compute_metrics(completions, references)).items()

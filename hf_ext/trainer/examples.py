@@ -1,8 +1,8 @@
 """Part evaluation data into prompts for the model and references for the metric."""
 
-import warnings
+import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from hf_ext.prompts import list_prompts, refuse_table
 
@@ -10,13 +10,19 @@ _IGNORED_LABEL = -100
 _OPTION_COLUMNS = ("tools", "chat_template_kwargs")  # TRL reads these from each row
 
 
-def read_examples(prompts: Any, references: Any, tokenizer: Any) -> tuple[list[Any], list[Any] | None]:
-    """Return prompts without their answers, and the references: those given, or else the answers, if any."""
+class Examples(NamedTuple):
+    prompts: list[Any]  # without their answers
+    requests: list[Any]  # the same, each with its row's options
+    references: list[Any] | None  # those given, or else the answers, if any
+
+
+def read_examples(prompts: Any, references: Any, tokenizer: Any) -> Examples:
     refuse_table(prompts)
     if isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping):
         prompts = list(prompts)
     has_rows = isinstance(prompts, list) and any(isinstance(row, Mapping) and "role" not in row for row in prompts)
-    pairs = [_part(item, index) for index, item in enumerate(prompts if has_rows else list_prompts(prompts))]
+    items = prompts if has_rows else list_prompts(prompts)
+    pairs = [_part(item, index) for index, item in enumerate(items)]
     if not pairs:
         raise ValueError("There are no prompts to evaluate. Pass at least one.")
     if references is not None:
@@ -25,14 +31,19 @@ def read_examples(prompts: Any, references: Any, tokenizer: Any) -> tuple[list[A
             raise ValueError(f"Got {len(references)} references for {len(pairs)} prompt(s). Pass one for each.")
     elif any(answer is not None for _, answer in pairs):
         references = [answer for _, answer in pairs]
-    return [prompt for prompt, _ in pairs], references
+    shown = [prompt for prompt, _ in pairs]
+    return Examples(shown, list(map(_with_options, shown, items)), references)
+
+
+def _with_options(prompt: Any, item: Any) -> Any:
+    """A dataset may hold the options as JSON text, since their fields differ from row to row."""
+    given = {name: item[name] for name in _OPTION_COLUMNS if item.get(name)} if isinstance(item, Mapping) else {}
+    options = {name: json.loads(value) if isinstance(value, str) else value for name, value in given.items()}
+    return {"prompt" if isinstance(prompt, str) else "messages": prompt, **options} if options else prompt
 
 
 def _part(item: Any, index: int) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
-        for column in _OPTION_COLUMNS:
-            if item.get(column):
-                warnings.warn(f'The "{column}" column is not read. Pass {column}= for all rows.', stacklevel=2)
         if item.get("prompt") is not None:
             return item["prompt"], _answer(item.get("completion"))
         if item.get("messages") is None:

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from hf_ext.api.arguments import Arguments
 from hf_ext.engine.base import Engine
+from hf_ext.extras import import_extra
 from hf_ext.options.request import Request, Seed
 from hf_ext.options.stops import read_stops
 from hf_ext.plugins.driver import Plugin
@@ -48,16 +49,13 @@ def grpo_rollout(**options: Any) -> Callable[[list[Any], Any], dict[str, Any]]:
         ...     rollout_func=grpo_rollout(grammar=bool),
         ... )
     """
-    try:
-        from trl.models import unwrap_model_for_generation
-    except ImportError as error:
-        raise ImportError(f"grpo_rollout needs the trl extra: pip install 'hf-ext[trl]'. ({error})") from error
+    trl_models = import_extra("trl.models", "trl", "grpo_rollout")
     _check_options(options)
     progress = options.pop("progress", False)
 
     def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         _check_trainer(trainer)
-        unwrapping = unwrap_model_for_generation(
+        unwrapping = trl_models.unwrap_model_for_generation(
             trainer.model_wrapped,
             trainer.accelerator,
             gather_deepspeed3_params=trainer.args.ds3_gather_for_generation,
