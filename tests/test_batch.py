@@ -131,7 +131,7 @@ BAD_ROWS = [
     (b'{"messages": [{"role": "User", "content": "Hi"}]}', "Unknown role 'User'"),
     (b'{"messages": [{"role": "system", "content": "Hi"}]}', "--system gives another"),
     (b'{"prompt": "' + b"long " * CONTEXT + b'"}', f"context of {CONTEXT}"),
-    (b'{"prompt": "' + b"x" * 2**23 + b'"}', "longer than the limit"),
+    (b'{"prompt": "' + b"x" * 2**26 + b'"}', "longer than the limit"),
 ]
 
 
@@ -199,7 +199,7 @@ def test_untidy_files_read_as_clean_ones(job, change):
         (["--input", "-"], "must be a file"),
         (["--input", "."], "outside the folder"),
         (["--input", "key"], "No row of key can be used. Line 1"),
-        (["--input", "wide.jsonl"], "UTF-8"),
+        (["--input", "wide.jsonl"], "No row of wide.jsonl"),
         (["--input", "empty.jsonl"], "no rows"),
         (["--output", "."], "must be a file"),
         (["--output", "missing/out.jsonl"], "does not exist"),
@@ -208,7 +208,7 @@ def test_untidy_files_read_as_clean_ones(job, change):
     ],
 )
 def test_a_mistake_in_the_job_is_not_blamed_on_its_rows(job, arguments, words):
-    Path("wide.jsonl").write_text(Path("in.jsonl").read_text(), encoding="utf-16")
+    Path("wide.jsonl").write_text(Path("in.jsonl").read_text(), encoding="utf-16-le")
     Path("empty.jsonl").write_text("\n")
     assert_refused(job(*arguments), words)
     assert not OUT.exists()
@@ -495,7 +495,7 @@ def test_when_nothing_fits_the_job_stops_and_blames_no_row(job, watch):
 
 
 def share(indexes, workers, saved):
-    run_rows((InputRow(i, i + 1) for i in indexes), indexes, 1, workers, saved.extend)
+    run_rows((InputRow(i, i + 1) for i in indexes), len(indexes), 1, workers, saved.extend)
 
 
 def test_fast_workers_run_ahead_of_a_slow_one_but_only_so_far():

@@ -96,7 +96,7 @@ def test_classify_shrinks_its_batch(sort, monkeypatch):
     ],
 )
 def test_bad_labels_are_refused_before_the_model_loads(sort, flags, words):
-    Path("wide.txt").write_text("a\nb", encoding="utf-16")
+    Path("wide.txt").write_text("a\nb", encoding="utf-16-le")
     assert_refused(sort("--model", "./nowhere", *flags), words)
 
 

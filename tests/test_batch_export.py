@@ -36,7 +36,9 @@ def export(source, target, *flags):
 
 
 def exported(source, target, separator=","):
-    ran = export(source, target, *([] if separator in ",\t" else ["--separator", separator]))
+    ran = export(
+        source, target, *([] if separator == "\t" or target.endswith(".parquet") else ["--separator", separator])
+    )
     assert ran.status == 0, ran.err
     if target.endswith(".parquet"):
         return pq.read_table(target).to_pydict()
@@ -64,8 +66,8 @@ def test_every_row_and_column_is_found_again_beside_its_result():
 
 
 def test_formulas_are_defused_in_csv_and_exact_in_parquet():
-    formulas = ["=1+1", "+49 30", "-2+3", "@SUM(A1)", "\t1", "\r1", " =A1", "\n=A1", "＝A1", "-", "-1+cmd|' /C'!A0"]
-    harmless = ["-12", "-1.5e3", "a=b", "'=A1", "12"]
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =A1", "＝A1", "-1+cmd|' /C'!A0"]
+    harmless = ["+49 30", "\t1", "\r1", "-", "-12", "-1.5e3", "a=b", "'=A1", "12"]
     write_rows([{"=name": text} for text in formulas + harmless])
     pretend("in.jsonl", *({"content": text, "parsed": {"a": text, "n": -1}} for text in formulas + harmless))
     table = exported("in.jsonl", "a.csv")
@@ -144,7 +146,7 @@ def test_a_mistake_writes_nothing(monkeypatch):
     assert_refused(export("a.csv", "c.tsv", "--separator", ";"), "--separator")
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "pyarrow", None)
-        assert_refused(export("a.csv", "c.parquet"), "hf-ext[parquet]")
+        assert_refused(export("a.csv", "c.parquet"), "pip install pyarrow")
     assert export("a.csv", "b.csv", "--overwrite").status == 0
     Path("out.jsonl").write_text("".join(reversed(Path("out.jsonl").read_text().splitlines(True))))
     assert_refused(export("a.csv", "c.csv"), "line 1: not the record")

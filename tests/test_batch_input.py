@@ -52,6 +52,7 @@ SAVED = {
     "clean": CLEAN,
     "tabs": TABS,
     "excel": "\ufeff" + SEMICOLONS.replace("\n", "\r\n").replace("\r\nNA", "\r\n;;\r\n\r\nNA") + ";;\r\n",
+    "unicode text": TABS.replace("\n", "\r\n").encode("utf-16"),
     "old mac": CLEAN.replace("\n", "\r").rstrip(),
     "separator named": "sep=;\r\n" + SEMICOLONS,
     "blank lines": "\n,,\n" + CLEAN.replace("\nNA", "\n  \nNA"),
@@ -120,13 +121,12 @@ MISTAKES = [
     ("in.csv", "id,body\n1,a\n", "column 'text', which in.csv does not have. Its columns are: 'id', 'body'."),
     ("in.csv", "My report\n\n" + CLEAN, "delete any title"),
     ("in.csv", CLEAN.encode("cp1252"), "line 3: not UTF-8"),
-    ("in.csv", CLEAN.encode("utf-16"), "not UTF-8"),
     ("in.csv", codecs.encode("id,text\n1,a", "utf-16-le"), "not UTF-8"),
     ("in.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: cannot read the row"),
     ("in.csv", "text,text\n1,2\n", "2 columns named 'text'"),
     ("in.csv", "id,text\n", "no rows"),
     ("in.csv", "", "no rows"),
-    ("in.csv", "text\n" + "x" * 2**23, "line 2: longer than the limit"),
+    ("in.csv", "text\n" + "x" * (2**26 + 1), "line 2: longer than the limit"),
     ("in.txt", CLEAN, "must end in .csv"),
     ("in.xls", "PK", "Save it as .xlsx"),
     ("in.xlsx", "PK", "is not a workbook"),
@@ -157,7 +157,7 @@ def test_a_mistake_in_the_template_is_named_before_the_model_loads(flags, words)
 
 def test_parquet_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    assert_refused(job_on("./nowhere")(save("in.parquet", "")), "hf-ext[parquet]")
+    assert_refused(job_on("./nowhere")(save("in.parquet", "")), "pip install pyarrow")
 
 
 def test_a_job_on_a_spreadsheet_gives_what_the_library_does_and_resumes(folder):

@@ -140,7 +140,7 @@ def test_classify_reads_an_openai_batch_file_as_it_is(folder):
     ("arguments", "words"),
     [
         (["classify", "--label", "yes,no"], "the only label"),
-        (["classify", "--labels", "yes,no"], "Cannot read --labels yes,no"),
+        (["classify", "--labels", "yes no"], "Cannot read --labels yes no"),
         (["generate", "--schema", '{"type": "object"}'], "Cannot read --schema"),
     ],
 )

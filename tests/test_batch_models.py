@@ -87,7 +87,7 @@ def test_an_adapter_that_cannot_be_applied_in_full_is_refused(monkeypatch):
     adapted.save_pretrained("lora", safe_serialization=False)
     assert_refused(run("in.jsonl"), "safetensors")
     monkeypatch.setitem(sys.modules, "peft", None)
-    assert_refused(run("in.jsonl"), "hf-ext[peft]")
+    assert_refused(run("in.jsonl"), "pip install peft")
 
 
 @pytest.fixture
@@ -160,7 +160,7 @@ def test_a_vision_model_sees_the_images_of_a_table(vision, seeing, pictures):  #
     red, blue, missing, broken, none = read_records()
     expected = answers(*vision, [shown("red"), shown("blue"), shown()])
     assert [red["content"], blue["content"], none["content"]] == expected and len(set(expected)) == 3
-    assert "no image file 'pictures/missing.png'" in missing["error"] and "image" in broken["error"]
+    assert "no file 'pictures/missing.png'" in missing["error"] and "image" in broken["error"]
 
 
 def test_an_adapter_of_a_vision_model_sees_images(vision, seeing, pictures):  # noqa: F811

@@ -81,7 +81,7 @@ def test_json_is_the_librarys_result(run, folder, passage, judged):
 @pytest.mark.parametrize("mode", [[], ["--locate"]])
 def test_line_ends_and_a_byte_order_mark_change_nothing(run, tmp_path, passage, mode):
     clean = json.loads(run("--json", *mode, stdin=passage.encode()))
-    for data in (passage.replace("\n", "\r\n").encode(), passage.encode("utf-8-sig")):
+    for data in (passage.replace("\n", "\r\n").encode(), passage.encode("utf-8-sig"), passage.encode("utf-16")):
         (tmp_path / "saved.txt").write_bytes(data)
         assert json.loads(run("--json", *mode, stdin=data)) == clean
         assert json.loads(run("--json", *mode, "saved.txt")) == clean | {"file": "saved.txt"}
@@ -117,7 +117,6 @@ def test_html_is_a_page_of_escaped_text(run, tmp_path, passage, mode):
         (["--prompt", "Hi"], b"", "--model"),
         (["--raw"], b"", "--raw needs --prompt"),
         ([], "café".encode("cp1252"), "not UTF-8"),
-        ([], "text".encode("utf-16"), "not UTF-8"),
         ([], "text".encode("utf-16-le"), "not UTF-8"),
     ],
 )

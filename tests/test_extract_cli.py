@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 
 import openpyxl
+import pypdfium2
 import pytest
 from cli_support import assert_refused, command, read_records, save_model, write_rows
 from PIL import Image
@@ -75,6 +76,17 @@ def test_a_folder_of_documents_becomes_a_workbook(job):
         assert row[4] or [name in (row[2] or "") for name in PROPERTIES] == doubtful
     assert command("export", "out.xlsx.jsonl", "--input", "docs", "--output", "all.csv").status == 0
     assert rows_of("all.csv")[1]["parsed.code"] == "pdf_x"
+
+
+def test_every_value_of_a_pdf_with_a_scanned_page_is_to_be_checked(job):
+    Image.new("L", (9, 9)).save("scan.pdf")
+    document = pypdfium2.PdfDocument(PDF)
+    document.import_pages(pypdfium2.PdfDocument("scan.pdf"))
+    document.save("mixed.pdf")
+    ran = job("--input", "mixed.pdf", "--output", "out.csv")
+    [row] = rows_of()
+    assert (float(row["total"]), row["check"], row["error"]) == (2, "total, code", "Scanned pages were not read: 2.")
+    assert "1 of the PDFs have scanned pages" in ran.err and read_records("out.csv.jsonl")[0]["unread_pages"] == [2]
 
 
 def test_text_that_looks_like_a_formula_stays_text(job):

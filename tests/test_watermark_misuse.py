@@ -84,7 +84,7 @@ def test_a_prompts_text_parts_reach_the_judge_as_text():
 def labels_of(tmp_path):
     def read(text):
         (tmp_path / "labels").write_bytes(text.encode())
-        return _read_labels(str(tmp_path / "labels"))
+        return _read_labels(str(tmp_path / "labels"), None)
 
     return read
 
@@ -97,8 +97,8 @@ def test_labels_as_spreadsheets_save_them_and_cat_joins_them(labels_of):
 
 
 @pytest.mark.parametrize("saved", ["id,name\n1,acme\n", '"a";"b"', "1\tacme", '[\n"acme"\n]', '{"name": "acme"}'])
-def test_a_table_given_as_labels_gets_a_warning(labels_of, saved):
-    with pytest.warns(UserWarning, match="each whole line"):
+def test_a_table_given_as_labels_is_refused(labels_of, saved):
+    with pytest.raises(ValueError, match="looks like a table"):
         labels_of(saved)
 
 

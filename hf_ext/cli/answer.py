@@ -1,5 +1,6 @@
 """Answer one prompt in the terminal."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,13 @@ from hf_ext.cli.batch import fail
 from hf_ext.cli.options import one_line
 from hf_ext.display import terminal_safe
 from hf_ext.engine.base import Listener
-from hf_ext.jobs.chats import as_prompt, image_sources
+from hf_ext.jobs.access import Access
+from hf_ext.jobs.chats import as_prompt
+from hf_ext.jobs.downloads import download
 from hf_ext.jobs.generation import record_of
 from hf_ext.jobs.job import Task
 from hf_ext.jobs.loading import Checkpoint, load_for_generation
+from hf_ext.jobs.media import data_uri, is_url, locate
 from hf_ext.jobs.precision import default_dtype
 from hf_ext.jobs.processes import Processes, launched_count
 from hf_ext.jobs.records import Record, encode
@@ -27,12 +31,20 @@ def load_for_one(task: Task, text: str, images: list[str]) -> tuple[Any, Any, An
     system, raw = task.prompting.system, task.prompting.raw
     if launched_count() > 1:
         raise ValueError("One prompt cannot be shared among processes. Pass --input, or start a single process.")
-    prompt = as_prompt(text, system, raw, image_sources(images, Path.cwd()))
+    prompt = as_prompt(text, system, raw, list(map(_image, images)))
     checkpoint = Checkpoint(task.model)
     if images and (raw or not checkpoint.takes_images):
         raise ValueError("--image needs a vision --model, and the chat template, which --raw turns off.")
     dtype = task.dtype or default_dtype(checkpoint, Processes().on_cpu)
     return *load_for_generation(task.model, raw, "auto", dtype, bool(images)), prompt
+
+
+def _image(source: str) -> str:
+    """What users type themselves needs no leave."""
+    if not is_url(source):
+        return locate(Path.cwd(), Access(any_folder=True), source)
+    download(source, image := io.BytesIO())
+    return data_uri(image.getvalue())
 
 
 def answer(task: Task, text: str, images: list[str], options: dict[str, Any], seed: int | None) -> None:

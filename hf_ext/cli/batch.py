@@ -1,12 +1,14 @@
 """The options, checks and last words of the commands that run a model on one prompt or on a table."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn
 
 import typer
 
 from hf_ext.cli.options import one_line
 from hf_ext.display import terminal_safe
+from hf_ext.jobs.access import Access
 from hf_ext.jobs.identity import Identity
 from hf_ext.jobs.rows import Prompting
 from hf_ext.jobs.template import Template
@@ -19,7 +21,7 @@ _INVALID_OUTPUT = 3
 Source = Annotated[
     str | None,
     typer.Option(
-        "--input", metavar="PATH", help="A CSV, TSV, .xlsx, Parquet or JSON Lines file, or a folder of texts."
+        "--input", metavar="PATH", help="A CSV, TSV, .xlsx, Parquet, JSON or JSON Lines file, or a folder of texts."
     ),
 ]
 Target = Annotated[
@@ -34,6 +36,13 @@ ImageColumns = Annotated[
     typer.Option(metavar="NAME", help="A column of image paths for a vision model (default: image), or none."),
 ]
 Images = Annotated[list[str] | None, typer.Option(metavar="PATH", help="An image that goes with one prompt.")]
+AllowFolders = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="PATH", exists=True, file_okay=False, help="A folder besides its own that --input may name or link to."
+    ),
+]
+AllowUrls = Annotated[bool, typer.Option("--allow-urls", help="Fetch the URLs of media that --input names.")]
 Model = Annotated[str, typer.Option(metavar="NAME", help="A hub name or a folder, of a model or a PEFT adapter.")]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"] | None,
@@ -66,6 +75,7 @@ def read_prompting(
     raw: bool,
     template: str | None,
     image_columns: list[str] | None,
+    access: Access,
     key_column: str | None = None,
     quote_column: str | None = None,
 ) -> tuple[Prompting, Identity]:
@@ -76,7 +86,7 @@ def read_prompting(
     if raw and columns:
         raise ValueError("--image-column needs the chat template, which --raw turns off.")
     prompting = Prompting(
-        system, raw, None if template is None else Template(template), columns, key_column, quote_column
+        system, raw, None if template is None else Template(template), columns, key_column, quote_column, access
     )
     settings = {"system": system, "raw": raw, "template": template, "image-column": image_columns or None}
     return prompting, settings | {"key-column": key_column, "quote-column": quote_column}
@@ -104,6 +114,12 @@ def report(target: str, summary: "Summary | None") -> None:
     if tally.overruled:
         advice = 'is not what the model wanted to write. Their "overruled" says which.'
         typer.echo(f"warning: In {tally.overruled} of {tally.rows} rows, a value {advice}", err=True)
+    if tally.partly_read:
+        advice = 'Their "unread_pages" says which. Run OCR on them, or check their values.'
+        typer.echo(f"warning: {tally.partly_read} of the PDFs have scanned pages with no text. {advice}", err=True)
+    if tally.to_retry:
+        advice = "Run the command again to retry them."
+        typer.echo(f"warning: {tally.to_retry} of the failed rows may pass next time. {advice}", err=True)
     if tally.failed:
         fail(f"{tally.failed} of {tally.rows} rows failed. The first is {tally.first_failure}")
 

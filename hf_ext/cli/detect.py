@@ -1,28 +1,25 @@
 """`hf-ext detect`."""
 
-import io
 import json
 import re
 import sys
 import unicodedata
-import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hf_ext import display
 from hf_ext.cli import options
+from hf_ext.cli.texts import QUOTED, label_lines, read_text, shown, unquoted
+from hf_ext.watermark.keys import looks_like_key
 
 if TYPE_CHECKING:
     from hf_ext.watermark import GumbelWatermark, KeyRing
 
 _MAX_LABELS = 1_000_000
-_KEY = re.compile(r"\s*[0-9]{15,20}\s*")
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')  # a cell of a CSV file
 
 _Files = Annotated[
-    list[str] | None, typer.Argument(metavar="[FILE]...", help="UTF-8 text files. None, or -, is standard input.")
+    list[str] | None, typer.Argument(metavar="[FILE]...", help="Text files. None, or -, is standard input.")
 ]
 _KeyFiles = Annotated[
     list[str] | None,
@@ -58,6 +55,7 @@ def detect(
     threshold: Annotated[float, typer.Option(help="The highest p-value that counts as marked.")] = 0.01,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a file.")] = False,
     as_html: Annotated[bool, typer.Option("--html", help="Print a page with the text shaded by evidence.")] = False,
+    encoding: options.Encoding = None,
     algorithm: options.Algorithm = None,
     alpha: options.Alpha = None,
     context_width: options.ContextWidth = None,
@@ -78,11 +76,13 @@ def detect(
     names = files or ["-"]
     if [*names, labels].count("-") > 1:
         raise ValueError("Standard input can be read only once. Give - once.")
-    texts = [_read(name) for name in names]  # before the slow loading, and before any verdict is printed
+    texts = [read_text(name, encoding) for name in names]  # before the slow loading, and before any verdict is printed
     for name, text in zip(names, texts, strict=True):
-        if name != "-" and _KEY.fullmatch(text):  # as after `--key-file *.key`
-            raise ValueError(f"{_shown(name)} looks like a key, not a text. Put --key-file before each key file.")
-    mark = _load_keys(key_file, None if labels is None else _read_labels(labels), algorithm, alpha, context_width)
+        if name != "-" and looks_like_key(name, text):  # as after `--key-file *.key`
+            raise ValueError(f"{shown(name)} looks like a key, not a text. Put --key-file before each key file.")
+    mark = _load_keys(
+        key_file, None if labels is None else _read_labels(labels, encoding), algorithm, alpha, context_width
+    )
 
     from hf_ext.cli import verdicts  # these take seconds to import
     from hf_ext.jobs import loading
@@ -107,9 +107,9 @@ def detect(
         if as_json:
             print(json.dumps({"file": name} | verdicts.record(found, text)))
         elif as_html:
-            panels += [f"<h2>{display.html_safe(_shown(name))}</h2>", verdicts.panel(found, text)]
+            panels += [f"<h2>{display.html_safe(shown(name))}</h2>", verdicts.panel(found, text)]
         else:
-            report = display.terminal_safe(f"{_shown(name)}: {verdicts.report(found, text)}\n")
+            report = display.terminal_safe(f"{shown(name)}: {verdicts.report(found, text)}\n")
             sys.stdout.buffer.write(report.encode(sys.stdout.encoding, "backslashreplace"))
             sys.stdout.flush()
     if as_html:
@@ -129,40 +129,15 @@ def _load_keys(
     return KeyRing(marks if labels is None else {label: marks[paths[0]].derive(label) for label in labels})
 
 
-def _read_labels(name: str) -> list[str]:
+def _read_labels(name: str, encoding: str | None) -> list[str]:
     """The distinct labels. A line that is misread gives a key that finds nothing, and no error."""
-    text = unicodedata.normalize("NFC", _read(name))
-    if _KEY.fullmatch(text):  # a report would show it as a label
-        raise ValueError(f"{_shown(name)} looks like a key, not a list of labels. Give the master key as --key-file.")
-    # Files that were joined keep their byte-order marks.
-    lines = list(filter(None, (line.removeprefix("\ufeff").strip() for line in text.split("\n"))))
-    labels = list(dict.fromkeys(filter(None, map(_unquoted, lines))))
+    lines = [unicodedata.normalize("NFC", line) for line in label_lines(name, encoding)]
+    labels = list(dict.fromkeys(filter(None, map(unquoted, lines))))
     if not 0 < len(labels) <= _MAX_LABELS:
-        raise ValueError(f"--labels needs 1 to {_MAX_LABELS:,} labels, one a line. {_shown(name)} has {len(labels):,}.")
-    if lines[0][0] in "[{" or all(re.search(r"[,;\t]", line) and not _QUOTED.fullmatch(line) for line in lines):
-        warnings.warn(
-            f"{_shown(name)} looks like a table or JSON, but --labels takes each whole line as one label.", stacklevel=2
+        raise ValueError(f"--labels needs 1 to {_MAX_LABELS:,} labels, one a line. {shown(name)} has {len(labels):,}.")
+    if lines[0][0] in "[{" or all(re.search(r"[,;\t]", line) and not QUOTED.fullmatch(line) for line in lines):
+        raise ValueError(
+            f"{shown(name)} looks like a table or JSON. Write one label on each line, and nothing else. "
+            "If each line is one label, put the first in double quotes."
         )
     return labels
-
-
-def _unquoted(line: str) -> str:
-    """A spreadsheet quotes a label that holds a comma or a quotation mark."""
-    cell = _QUOTED.fullmatch(line)
-    return line if cell is None else cell[1].replace('""', '"').strip()
-
-
-def _shown(name: str) -> str:
-    return "standard input" if name == "-" else name.replace("\n", "\\n")
-
-
-def _read(name: str) -> str:
-    """Read text without its byte-order mark and with LF line ends, as a model writes it."""
-    data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-    problem = f"{_shown(name)} is not UTF-8 text. Save or convert it as plain text in UTF-8."
-    if b"\0" in data:  # UTF-16 can be valid UTF-8, and would quietly show no mark
-        raise ValueError(problem)
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise ValueError(problem) from error

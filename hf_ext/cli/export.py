@@ -13,7 +13,7 @@ def export(
     source: Annotated[str, typer.Option("--input", metavar="PATH", help="The --input of that job.")],
     target: Annotated[str, typer.Option("--output", metavar="PATH", help="The table: .csv, .tsv, .xlsx or .parquet.")],
     separator: Annotated[
-        str | None, typer.Option(metavar="SIGN", help="Between the cells of a CSV: , (the default) ; or |.")
+        str | None, typer.Option(metavar="SIGN", help="Between the cells of a CSV: , ; or | (default: the input's).")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --output if it exists.")] = False,
 ) -> None:

@@ -1,5 +1,6 @@
 """`hf-ext extract`."""
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,7 @@ import typer
 
 from hf_ext.cli import batch, options
 from hf_ext.display import terminal_safe
+from hf_ext.jobs.access import Access
 
 _DOUBTFUL, _MAX_ERROR = 0.8, 0.05
 
@@ -26,6 +28,8 @@ def extract(
         ),
     ] = None,
     column: Annotated[str | None, typer.Option(metavar="NAME", help="The column of documents (default: text).")] = None,
+    allow_folder: batch.AllowFolders = None,
+    encoding: options.Encoding = None,
     instructions: Annotated[str | None, typer.Option(metavar="TEXT", help="Added to the prompt.")] = None,
     examples: Annotated[
         str | None, typer.Option(metavar="PATH", help="A table of a few texts with their answers.")
@@ -54,7 +58,9 @@ def extract(
     document fails.
     """
     for_tables = {"--column": column, "--answers": answers, "--separator": separator, "--overwrite": overwrite or None}
-    batch.check_mode(text, None, source, target, for_tables | {"--batch-size": batch_size})
+    batch.check_mode(
+        text, None, source, target, for_tables | {"--allow-folder": allow_folder or None, "--batch-size": batch_size}
+    )
     if max_error is not None and (answers is None or not 0 < max_error < 1):
         raise ValueError("--max-error needs --answers, and is a share between 0 and 1, such as 0.05.")
     schema_value = options.read_schema(schema)
@@ -64,24 +70,29 @@ def extract(
     from hf_ext.grammar.wrappers import unwrap_schema
     from hf_ext.jobs import labelled
     from hf_ext.jobs.document_rows import AS_THEY_ARE, DocumentRows
-    from hf_ext.jobs.export import check_target, joined_rows
+    from hf_ext.jobs.export import check_size, check_target, joined_rows
     from hf_ext.jobs.export.review import SUFFIXES, ReviewTable
     from hf_ext.jobs.tables import open_table
 
+    access = Access(tuple(allow_folder or ()))
+    open_input = functools.partial(open_table, as_documents=True, encoding=encoding, access=access)
     division, review = Division(compile_schema(unwrap_schema(schema_value))), None
-    shown = [] if examples is None else labelled.read_labelled(examples, "--examples", division, column)
+    shown = [] if examples is None else labelled.read_labelled(examples, "--examples", division, column, encoding)
     if source is None or target is None:
         pairs, known = labelled.example_pairs(shown, division, None), {}
     else:
         if Path(target).suffix.lower() in SUFFIXES:
-            separator = check_target(target, separator, True, [name for name in (source, examples, answers) if name])
+            check_target(target, separator, True, [name for name in (source, examples, answers) if name])
             review = ReviewTable(target, overwrite)
         elif separator or overwrite or Path(target).suffix.lower() in (".parquet", ".xls", ".ods"):
             raise ValueError("For a table, --output must end in .xlsx, .csv or .tsv.")
-        with open_table(source, as_documents=True) as table:
+        with open_input(source) as table:
+            check_size(target, table)
             matcher = labelled.Matcher(DocumentRows(table, column=column))
             pairs = labelled.example_pairs(shown, division, matcher)
-            checked = [] if answers is None else labelled.read_labelled(answers, "--answers", division, column)
+            checked = (
+                [] if answers is None else labelled.read_labelled(answers, "--answers", division, column, encoding)
+            )
             known = labelled.answers_by_row(checked, pairs, matcher)
 
     from hf_ext.cli.answer import load_for_one, print_record
@@ -95,10 +106,17 @@ def extract(
         "examples": pairs,
         "max_new_tokens": max_new_tokens,
     }
-    settings = {"command": "extract", "column": column} | {name.replace("_", "-"): v for name, v in arguments.items()}
+    settings = {"command": "extract", "column": column, "encoding": encoding} | {
+        name.replace("_", "-"): v for name, v in arguments.items()
+    }
     method = functools.partial(Extracting, batch_size=batch_size, **arguments)
     task = Task(
-        model, dtype, AS_THEY_ARE, method, batch.given(settings), rows=functools.partial(DocumentRows, column=column)
+        model,
+        dtype,
+        dataclasses.replace(AS_THEY_ARE, access=access),
+        method,
+        batch.given(settings),
+        rows=functools.partial(DocumentRows, column=column),
     )
     if source is None or target is None:
         [found] = extract_documents(*load_for_one(task, text or "", []), **arguments)  # type: ignore[arg-type]
@@ -109,7 +127,7 @@ def extract(
     results = target if review is None else review.results
     if (summary := run_job(task, source, results, batch_size)) is None:
         return
-    with open_table(source, as_documents=True) as table:
+    with open_input(source) as table:
         threshold = None
         if known:
             records = (record for _, record in joined_rows(table, results))
@@ -117,9 +135,7 @@ def extract(
             threshold = report.threshold
             typer.echo(terminal_safe(str(report)))
         if review is not None:
-            doubtful = review.write(
-                table, division.columns(), _DOUBTFUL if threshold is None else threshold, separator or ","
-            )
+            doubtful = review.write(table, division.columns(), _DOUBTFUL if threshold is None else threshold, separator)
             typer.echo(_doubts(doubtful, table.count * len(division.columns()), threshold), err=True)
     batch.report(target, summary)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hf_ext.cli import batch, options
+from hf_ext.jobs.access import Access
 
 if TYPE_CHECKING:
     from hf_ext.grammar.grammar import Grammar
@@ -24,6 +25,9 @@ def generate(
     template: batch.TemplateText = None,
     image_column: batch.ImageColumns = None,
     image: batch.Images = None,
+    allow_folder: batch.AllowFolders = None,
+    allow_urls: batch.AllowUrls = False,
+    encoding: options.Encoding = None,
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Rows of --input at a time (default 16 on a CPU, else 32).")
     ] = None,
@@ -83,10 +87,14 @@ def generate(
         "--image-column": image_column or None,
         "--key-column": key_column,
         "--quote-column": quote_column,
+        "--allow-folder": allow_folder or None,
+        "--allow-urls": allow_urls or None,
+        "--encoding": encoding,
         "--batch-size": batch_size,
     }
     batch.check_mode(prompt, image, source, target, for_tables)
-    prompting, settings = batch.read_prompting(system, raw, template, image_column, key_column, quote_column)
+    access = Access(tuple(allow_folder or ()), allow_urls)
+    prompting, settings = batch.read_prompting(system, raw, template, image_column, access, key_column, quote_column)
     if (no_strict or show_schema) and schema is None:
         raise ValueError(f"{'--no-strict' if no_strict else '--show-schema'} needs --schema.")
     schema_value = None if schema is None else options.read_schema(schema)
@@ -131,6 +139,7 @@ def generate(
         "seed": seed,
         "logprobs": logprobs,
         "show-schema": show_schema,
+        "encoding": encoding,
     }
 
     from hf_ext.cli.answer import answer

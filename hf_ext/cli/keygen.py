@@ -25,6 +25,8 @@ def keygen(
         create_key_file(path, key)
     except FileExistsError:
         raise ValueError(f"{path} exists, and a key is never overwritten. Use it, or choose another path.") from None
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror}. No key was made.") from None
     if key is None:
         typer.echo(f"Wrote a new key to {path}. Keep it secret, and keep it: detection needs it.", err=True)
     else:

@@ -1,5 +1,6 @@
 """Options and loading that the commands share."""
 
+import codecs
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,6 +14,23 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+
+def _known_encoding(name: str | None) -> str | None:
+    try:
+        "".encode(name or "utf-8")
+    except LookupError:
+        raise typer.BadParameter(f"{name!r} is no known encoding. Try cp1252, shift_jis or utf-16-le.") from None
+    return name and codecs.lookup(name).name
+
+
+Encoding = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        callback=_known_encoding,
+        help="Of CSV and text files that have no byte-order mark, such as cp1252 (default: UTF-8).",
+    ),
+]
 KeyFile = Annotated[str | None, typer.Option(metavar="PATH", help="The watermark key, from `hf-ext keygen`.")]
 Algorithm = Annotated[str | None, typer.Option(help="gumbel (the default) or dual_key_gumbel.")]
 Alpha = Annotated[float | None, typer.Option(help="The second key's share under dual_key_gumbel (default 0.1).")]

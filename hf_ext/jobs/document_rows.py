@@ -1,6 +1,8 @@
 """An input's rows as documents."""
 
-from hf_ext.jobs.rows import InputRows, Prompting
+import dataclasses
+
+from hf_ext.jobs.rows import InputRow, InputRows, Prompting
 from hf_ext.jobs.tables.documents import DocumentFolder
 from hf_ext.jobs.tables.table import Table, TableRow, find_column
 
@@ -25,6 +27,12 @@ class DocumentRows(InputRows):
             raise ValueError(
                 f'{table.name} has no column "text". {self.listing()} Name one with --column. {table.advice}'
             )
+
+    def read(self, index: int, row: TableRow) -> InputRow:
+        found = super().read(index, row)
+        if not isinstance(self.table, DocumentFolder):
+            return found
+        return dataclasses.replace(found, unread_pages=tuple(self.table.scanned_pages.pop(row.cells["id"], ())))
 
     def _prompt(self, row: TableRow) -> str:
         if isinstance(self.table, DocumentFolder):

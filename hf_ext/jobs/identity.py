@@ -2,13 +2,17 @@
 
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from hf_ext.watermark.keys import Key, key_check
 
 Identity = dict[str, Any]  # JSON values, under the names of the options that gave them
 
 # Known only once the model has loaded. "adapter" covers what "model" does not: its settings, and its base's files.
-LOADED = ("model", "adapter", "dtype")
+# Both sample those files. "weights" covers every byte of them, and jobs of earlier releases lack it.
+LOADED = ("model", "adapter", "weights", "dtype")
 
 _MODEL_FILES = (
     "adapter_model.safetensors",
@@ -26,14 +30,11 @@ def digest(identity: Identity) -> str:
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
 
-def describe(settings: Identity, input_digest: str, key: int | None) -> Identity:
+def describe(settings: Identity, input_digest: str, key: Key | None) -> Identity:
     """All of the identity that is known before the model loads."""
     identity = settings | {"input": input_digest}
     if key is not None:
-        # The file that stores this travels with the marked text. Testing a guess at the key against that text takes
-        # microseconds; testing it here takes a salted, memory-hard hash, and yields only half of the key's bits.
-        check = hashlib.scrypt(key.to_bytes(8, "big"), salt=digest(identity).encode(), n=2**14, r=8, p=1, dklen=4)
-        identity["key-file"] = check.hex()
+        identity["key-file"] = key_check(key, salt=digest(identity))
     return identity
 
 
@@ -45,14 +46,30 @@ def reads_documents(identity: Identity) -> bool:
 def digest_model(folder: Path) -> str:
     """Go by a model's files: a folder can be moved, or trained over, and a hub repository can change."""
     found = hashlib.sha256()
-    for path in sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern)):
+    for path in _model_files(folder):
         size = path.stat().st_size
         found.update(f"{path.name} {size}\n".encode())
         with path.open("rb") as file:
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):  # all of it would take minutes
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
                 file.seek(offset)
                 found.update(file.read(_SAMPLE_BYTES))
     return found.hexdigest()
+
+
+def digest_weights(*folders: Path) -> str:
+    """Samples would miss a small change, such as to one token's embedding."""
+    with ThreadPoolExecutor() as pool:  # one shard to a thread
+        digests = pool.map(_digest_file, [path for folder in folders for path in _model_files(folder)])
+        return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def _model_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern))
+
+
+def _digest_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def differences(first: Identity, second: Identity) -> str:
@@ -62,4 +79,4 @@ def differences(first: Identity, second: Identity) -> str:
         return "command"
     if "key-file" in first and "key-file" in second and set(names) - {"key-file", *LOADED}:
         names = [name for name in names if name != "key-file"]  # under another salt, the same key looks different
-    return ", ".join(dict.fromkeys("--model" if name == "adapter" else f"--{name}" for name in names))
+    return ", ".join(dict.fromkeys("--model" if name in ("adapter", "weights") else f"--{name}" for name in names))

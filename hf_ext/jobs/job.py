@@ -16,12 +16,14 @@ from tqdm import tqdm
 from hf_ext.jobs.chats import as_prompt
 from hf_ext.jobs.identity import Identity, describe, differences, reads_documents
 from hf_ext.jobs.loading import Checkpoint, load_for_generation
+from hf_ext.jobs.media import without_media
 from hf_ext.jobs.precision import default_dtype
 from hf_ext.jobs.processes import Processes, join_processes
 from hf_ext.jobs.records import Record, Tally
-from hf_ext.jobs.results import Results, open_results
+from hf_ext.jobs.results import Results, begun_job, open_results
+from hf_ext.jobs.retries import indexes_to_retry, replacing_records
 from hf_ext.jobs.rows import InputRow, InputRows, Prompting
-from hf_ext.jobs.schedule import Work, run_rows
+from hf_ext.jobs.schedule import RUN_BATCHES, Work, run_rows
 from hf_ext.jobs.tables import open_table
 from hf_ext.jobs.tables.table import Table
 from hf_ext.jobs.worker import Method, Worker
@@ -73,7 +75,13 @@ def run_job(task: Task, source: str, target: str, batch_size: int | None) -> Sum
             raise ValueError(f"--output must be a file outside the folder {source}, whose files are all input.")
         if Path(source).is_file() and Path(target).is_file() and Path(source).samefile(target):
             raise ValueError(f"--output is the input, {source}, which is never overwritten. Choose another.")
-        with open_table(source, reads_documents(task.settings)) as table:
+        with open_table(
+            source,
+            reads_documents(task.settings),
+            encoding=task.settings.get("encoding"),
+            access=task.prompting.access,
+            stored_digest=begun_job(target).get("input"),
+        ) as table:
             rows = task.rows(table, task.prompting)
             _warn_of_unfilled(task.prompting, table.columns)
             with open_results(target) as results:
@@ -116,7 +124,7 @@ def _lead(task: Task, processes: Processes, rows: InputRows, results: Results, b
         dtype = task.dtype or default_dtype(checkpoint, processes.on_cpu, processes.on_this_machine)
     else:  # the first release stored no dtype, and always used the model's own
         dtype = "auto" if task.dtype == "auto" else results.stored.get("dtype", "auto")
-    setup = _Setup(table.digest, dtype, checkpoint.takes_images and rows.have_images(), batch_size)
+    setup = _Setup(table.digest, dtype, checkpoint.takes_images and rows.have_media(), batch_size)
     for rank in others:
         processes.send(rank, setup)
     worker, identity = _load(task, processes, setup)
@@ -126,6 +134,8 @@ def _lead(task: Task, processes: Processes, rows: InputRows, results: Results, b
         if names := differences(identity, processes.receive(rank)):
             raise ValueError(f"Process {rank} has a different {names}. Give every machine the same.")
     results.begin(identity, (row.line for row in table))
+    if rows.have_requests:
+        _warn_of_bad_requests(rows, results.tally.rows, worker)
 
     workers: list[Work] = [worker, *(functools.partial(processes.ask, rank) for rank in others)]
     summary = _work(rows, results, worker.batch_size, workers)
@@ -146,19 +156,42 @@ def _with_images(rows: InputRows, checkpoint: Checkpoint) -> InputRows:
     return InputRows(rows.table, dataclasses.replace(prompting, image_columns=unused))
 
 
-def _work(rows: InputRows, results: Results, batch_size: int, workers: list[Work]) -> Summary:
-    before, count = dataclasses.replace(results.tally), rows.table.count
-    left: Iterator[InputRow] = itertools.starmap(rows.read, itertools.islice(enumerate(rows.table), before.rows, None))
-    left = itertools.chain(list(itertools.islice(left, 1)), left)  # so that skipping the finished rows is not timed
-    began = time.monotonic()
-    interval = 0.1 if sys.stderr.isatty() else 60  # a log keeps every redraw
-    with tqdm(total=count, initial=before.rows, unit="row", mininterval=interval) as bar:
+def _rows_from(start: int, rows: InputRows) -> Iterator[InputRow]:
+    return itertools.starmap(rows.read, itertools.islice(enumerate(rows.table), start, None))
 
-        def save(records: list[Record]) -> None:
-            results.append(records)
+
+def _warn_of_bad_requests(rows: InputRows, start: int, worker: Worker[Any]) -> None:
+    """A request has options of its own. Tell of a bad one now, while it costs nothing to stop and mend the input."""
+    left, count, first = _rows_from(start, rows), 0, ""
+    while run := list(itertools.islice(left, RUN_BATCHES * worker.batch_size)):
+        usable = [dataclasses.replace(row, prompt=without_media(row.prompt)) for row in run if not row.error]
+        problems = {row.line: row.error for row in run}
+        problems.update(zip((row.line for row in usable), worker.problems(usable), strict=True))
+        bad = [f"line {line}: {problem}" for line, problem in problems.items() if problem]
+        count, first = count + len(bad), first or next(iter(bad), "")
+    if count:
+        warnings.warn(f"{count} of the rows will fail, and the others run. The first is {first}", stacklevel=1)
+
+
+def _work(rows: InputRows, results: Results, batch_size: int, workers: list[Work]) -> Summary:
+    count, done, again = rows.table.count, results.tally.rows, indexes_to_retry(rows, results)
+    left = _rows_from(done, rows)
+    # So that skipping the finished rows is not timed. A table cannot be read in two places at once.
+    left = left if again else itertools.chain(list(itertools.islice(left, 1)), left)
+    new, began = Tally(), time.monotonic()
+    interval = 0.1 if sys.stderr.isatty() else 60  # a log keeps every redraw
+    with tqdm(total=count, initial=done - len(again), unit="row", mininterval=interval) as bar:
+
+        def save(write: Callable[[list[Record]], None], records: list[Record]) -> None:
+            write(records)
+            for record in records:
+                new.add(record)
             bar.update(len(records))
 
-        run_rows(left, range(before.rows, count), batch_size, workers, save)
+        if again:
+            retried = (rows.read(index, row) for index, row in enumerate(rows.table) if index in again)
+            with replacing_records(results) as replace:
+                run_rows(retried, len(again), batch_size, workers, functools.partial(save, replace))
+        run_rows(left, count - done, batch_size, workers, functools.partial(save, results.append))
     results.finish()
-    tally = results.tally
-    return Summary(tally, tally.rows - before.rows, tally.tokens - before.tokens, time.monotonic() - began)
+    return Summary(results.tally, new.rows, new.tokens, time.monotonic() - began)

@@ -11,6 +11,7 @@ from hf_ext.extraction.evaluation import Prediction, Report, evaluate
 from hf_ext.extraction.fields import Division
 from hf_ext.extraction.results import column_name
 from hf_ext.jobs.document_rows import DocumentRows
+from hf_ext.jobs.export.formulas import unguarded
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.tables import open_table
 from hf_ext.jobs.tables.table import Table, TableRow, find_column
@@ -23,9 +24,11 @@ class Labelled(NamedTuple):
     answer: Any
 
 
-def read_labelled(name: str, flag: str, division: Division, text_column: str | None) -> list[Labelled]:
+def read_labelled(
+    name: str, flag: str, division: Division, text_column: str | None, encoding: str | None
+) -> list[Labelled]:
     """A row has its answer whole in `answer`, or else in a column for each field. Other columns are ignored."""
-    with open_table(name, flag=flag) as table:
+    with open_table(name, flag=flag, encoding=encoding) as table:
         fields = [column_name(keys) for keys in division.columns()]
         own = [column for column in table.columns if column not in fields]
         ids, texts, whole = (find_column(column, own) for column in ("id", text_column or "text", "answer"))
@@ -33,6 +36,8 @@ def read_labelled(name: str, flag: str, division: Division, text_column: str | N
         columns = {} if whole else _field_columns(table, fields, flag)
 
         def read(row: TableRow) -> Labelled:
+            if table.separator:  # it may be a corrected copy of a table that we wrote
+                row = row._replace(cells={name: unguarded(text, table.separator) for name, text in row.cells.items()})
             where, cells = (
                 f"{name}, line {row.line}",
                 {field: row.cells.get(column) for field, column in columns.items()},

@@ -16,7 +16,7 @@ from safetensors import safe_open
 from transformers.utils import cached_file
 
 from hf_ext.extras import import_extra
-from hf_ext.jobs.identity import Identity, digest, digest_model
+from hf_ext.jobs.identity import Identity, digest, digest_model, digest_weights
 from hf_ext.tokens.chats import takes_chats, tokenizer_of
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -176,15 +176,16 @@ class Checkpoint:
 
     def describe(self) -> Identity:
         """The files' part of a job's identity. Call it once the model has loaded."""
+        base = self._base_folder()
         if self._adapter is None:
-            return {"model": digest_model(self._base_folder())}
+            return {"model": digest_model(base), "weights": digest_weights(base)}
         settings = {
             name: sorted(value, key=str) if name.endswith("_modules") and isinstance(value, list) else value
             for name, value in sorted(self._adapter.items())
             if name not in _ADAPTER_PROVENANCE
         }
-        adapter = digest(settings | {"base": digest_model(self._base_folder())})
-        return {"model": digest_model(self._adapter_weights.parent), "adapter": adapter}
+        own, adapter = self._adapter_weights.parent, digest(settings | {"base": digest_model(base)})
+        return {"model": digest_model(own), "adapter": adapter, "weights": digest_weights(own, base)}
 
     def _base_folder(self) -> Path:
         if os.path.isdir(self._base):

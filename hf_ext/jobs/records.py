@@ -29,6 +29,9 @@ class Tally:
     cut_off: int = 0
     failed: int = 0
     overruled: int = 0  # rows that are valid all the same
+    to_retry: int = 0  # failed rows that resuming tries again
+    with_media: int = 0
+    partly_read: int = 0
     tokens: int = 0
     first_failure: str = ""
 
@@ -38,6 +41,9 @@ class Tally:
         self.valid += not (cut_off or record["error"])
         self.cut_off += cut_off
         self.overruled += bool(record.get("overruled") and not record["error"])
+        self.to_retry += bool(record.get("retry"))
+        self.with_media += bool(record.get("media"))
+        self.partly_read += bool(record.get("unread_pages"))
         self.tokens += sum(answer.get("num_tokens", 0) for answer in record.get("choices", [record]))
         if record["error"]:
             self.failed += 1

@@ -5,14 +5,14 @@ import itertools
 import json
 import os
 import time
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import filelock
 
 from hf_ext.jobs.identity import LOADED, Identity, differences, digest
 from hf_ext.jobs.records import Record, Tally, encode
+from hf_ext.jobs.replacing import replacing
 
 VERSION = 1
 _JOB_FILE_START = '{"hf-ext job": '
@@ -24,6 +24,14 @@ def job_file_of(results: str | Path) -> Path:
     return Path(f"{Path(results).resolve()}.job")
 
 
+def begun_job(name: str) -> Identity:
+    """A first look, without the lock, at the job that would resume. `Results` reports what is wrong with its files."""
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.getsize(name) and isinstance(stored := json.loads(job_file_of(name).read_bytes()), dict):
+            return stored
+    return {}
+
+
 @contextlib.contextmanager
 def open_results(name: str) -> Iterator["Results"]:
     """Hold the output for this job alone. The system releases the lock when the process ends, however it ends."""
@@ -32,8 +40,11 @@ def open_results(name: str) -> Iterator["Results"]:
     path = Path(name).resolve()
     if not path.parent.is_dir():
         raise ValueError(f"The folder of --output {name} does not exist. Create it first.")
-    if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
-        warnings.warn(f"{name} will hold JSON Lines, despite its name. `hf-ext export` makes a table.", stacklevel=1)
+    if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx") and not begun_job(name):
+        raise ValueError(
+            f"--output holds JSON Lines, which no program would expect in {name}. End its name in .jsonl, "
+            "and make the table afterwards with `hf-ext export`."
+        )
     try:
         lock = filelock.FileLock(f"{path}.lock").acquire(blocking=False)
     except filelock.Timeout:
@@ -74,7 +85,7 @@ class Results:
         """Refuse to add to another job's output.
 
         What comes from the model is compared only if both sides have it. `identity` lacks it until the model has
-        loaded, and the first release stored neither dtype nor adapter.
+        loaded, and earlier releases stored only some of it.
         """
         if self.stored is None:
             return
@@ -99,8 +110,7 @@ class Results:
                 file.write(encode({"hf-ext job": VERSION} | identity))
                 file.flush()
                 os.fsync(file.fileno())
-        with _writing(self._name):
-            self._file = self._files.enter_context(self._path.open("ab", buffering=0))
+        self._open()
 
     def _resume(self, lines: Iterable[int]) -> None:
         with self._path.open("rb") as file:
@@ -133,6 +143,29 @@ class Results:
         self._size += len(data)
         for record in records:
             self.tally.add(record)
+
+    def records(self) -> Iterator[Record]:
+        with self._path.open("rb") as file:
+            yield from map(json.loads, file)
+
+    def replace(self, records: Mapping[int, Record]) -> None:
+        """Put each record, given by its `line`, in place of the row's earlier one. This copies the whole file."""
+        self._check_in_place()
+        tally = Tally()
+        self._file.close()  # Windows replaces no open file
+        with replacing(self._path) as path, path.open("wb") as new, self._path.open("rb") as old:
+            for data in old:
+                if (record := json.loads(data))["line"] in records:
+                    record = self._head | records[record["line"]]
+                    data = encode(record)
+                new.write(data)
+                tally.add(record)
+        self.tally, self._size = tally, self._path.stat().st_size
+        self._open()
+
+    def _open(self) -> None:
+        with _writing(self._name):
+            self._file = self._files.enter_context(self._path.open("ab", buffering=0))
 
     def finish(self) -> None:
         with _writing(self._name):

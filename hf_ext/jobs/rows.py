@@ -1,12 +1,16 @@
 """Turn a table's rows into prompts."""
 
+import dataclasses
+import functools
 import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from hf_ext.jobs.chats import as_prompt, has_images, image_sources, read_messages
+from hf_ext.jobs.access import Access, MayPassLater
+from hf_ext.jobs.chats import as_prompt, read_messages
+from hf_ext.jobs.media import image_sources, locate, sources_of, with_sources
 from hf_ext.jobs.tables.table import InputChanged, Table, TableRow, find_column
 from hf_ext.jobs.template import BRACES, Template
 
@@ -27,6 +31,12 @@ class InputRow:
     key_label: str | None = None
     quoted: str | None = None  # what quotes are spans of, if not the message
     error: str = ""
+    retry: bool = False  # whether the error may be gone when the job resumes
+    unread_pages: tuple[int, ...] = ()  # of a PDF, which are pictures with no text
+    media: str | None = None  # the fingerprint of its files, taken just before it runs
+
+    def failed(self, error: ValueError) -> "InputRow":
+        return dataclasses.replace(self, prompt=None, error=str(error), retry=isinstance(error, MayPassLater))
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Prompting:
     image_columns: tuple[str, ...] | None = None  # None leaves the choice to `InputRows.unused_images`
     key_column: str | None = None
     quote_column: str | None = None
+    access: Access = dataclasses.field(default_factory=Access)
 
 
 class InputRows:
@@ -58,7 +69,7 @@ class InputRows:
             self.require(prompting.key_column, "--key-column")
         if prompting.quote_column is not None:
             self.require(prompting.quote_column, "--quote-column")
-        asks = self._columns.keys() & {table.prompt_column, "messages"} or {"body", "custom_id"} <= self._columns.keys()
+        asks = self._columns.keys() & {table.prompt_column, "messages"} or self.have_requests
         if template is None and not asks:
             raise ValueError(
                 f'{table.name} has no column "prompt". {self.listing()} '
@@ -93,10 +104,14 @@ class InputRows:
         found = (find_column(name, self.table.columns) for name in _IMAGE_COLUMNS)
         return tuple(column for column in found if column is not None and column not in self._columns.values())
 
-    def have_images(self) -> bool:
+    @property
+    def have_requests(self) -> bool:
+        return {"body", "custom_id"} <= self._columns.keys()
+
+    def have_media(self) -> bool:
         if self.prompting.image_columns:
             return True
-        return bool(self._columns.keys() & {"messages", "body"}) and any(has_images(row.prompt) for row in self)
+        return bool(self._columns.keys() & {"messages", "body"}) and any(sources_of(row.prompt) for row in self)
 
     def __iter__(self) -> Iterator[InputRow]:
         return (self.read(index, row) for index, row in enumerate(self.table))
@@ -111,7 +126,7 @@ class InputRows:
         except InputChanged:
             raise
         except ValueError as error:
-            return InputRow(index, row.line, name, error=str(error))
+            return InputRow(index, row.line, name).failed(error)
 
     def _cell(self, row: TableRow, name: str) -> Any:
         """A cell's value, or None if it is empty: tables are exported with every column in every row."""
@@ -149,8 +164,9 @@ class InputRows:
         return row.cells[self._columns[name]]
 
     def _prompt(self, row: TableRow) -> Any:
-        prompting, folder = self.prompting, self.table.folder
-        images = image_sources([self._cell(row, name) for name in prompting.image_columns or ()], folder)
+        prompting = self.prompting
+        cells = [self._cell(row, name) for name in prompting.image_columns or ()]
+        images = image_sources(cells, self.table.folder, prompting.access)
         if prompting.template is not None:
             asked = self._filled(row, prompting.template, bool(images))
             return as_prompt(asked, prompting.system, prompting.raw, images)
@@ -163,12 +179,15 @@ class InputRows:
         if (text is None) == (messages is None):
             raise ValueError('A row needs exactly one of "prompt" and "messages". Or choose fields with --template.')
         if text is None:
-            return as_prompt(read_messages(messages, folder), prompting.system, prompting.raw, images)
+            return as_prompt(self._chat(messages), prompting.system, prompting.raw, images)
         if not isinstance(text, str):
             raise ValueError('"prompt" must be a string. A chat goes in "messages".')
         if not text:
             raise ValueError('"prompt" is empty.')
         return as_prompt(text, prompting.system, prompting.raw, images)
+
+    def _chat(self, value: Any) -> list[dict[str, Any]]:
+        return with_sources(read_messages(value), functools.partial(locate, self.table.folder, self.prompting.access))
 
     def _filled(self, row: TableRow, template: Template, has_image: bool) -> str:
         for name in template.columns:
@@ -189,14 +208,23 @@ class InputRows:
             raise ValueError("A row cannot set the watermark. Use --key-file and --key-column.")
         if "assistant_early_exit" in body:  # transformers edits the model for it, and a failure leaves it so
             raise ValueError("A row cannot set assistant_early_exit. Leave it out.")
+        if _sets_processor_kwargs(body):  # through which it could name any file or URL
+            raise ValueError('A row cannot set processor_kwargs. Put its images, audio and video in "messages".')
         if any(type(count := body.get(name)) is int and count > _MOST_SAMPLES for name in _SAMPLE_COUNTS):
             raise ValueError(f"A row may ask for up to {_MOST_SAMPLES} samples or beams.")
         if body.get("messages") is not None:
-            messages = read_messages(body["messages"], self.table.folder)
+            messages = self._chat(body["messages"])
             return body | {"messages": as_prompt(messages, self.prompting.system, self.prompting.raw, images)}
         if self.prompting.system is not None or images:
             raise ValueError('The row\'s "body" has no "messages", which --system and images need.')
         return body
+
+
+def _sets_processor_kwargs(fields: Any) -> bool:
+    if not isinstance(fields, dict):
+        return False
+    inner = (fields.get(name) for name in ("chat_template_kwargs", "extra_body"))
+    return fields.get("processor_kwargs") is not None or any(map(_sets_processor_kwargs, inner))
 
 
 def _as_text(name: str, value: Any) -> str:

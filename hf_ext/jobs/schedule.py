@@ -1,6 +1,7 @@
 """Hand runs of rows to whichever worker is free, and save their records in the input's order."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from hf_ext.jobs.records import Record
@@ -18,13 +19,13 @@ _LEAD = 2  # runs for each worker that may wait behind a slow row
 
 def run_rows(
     rows: Iterator[InputRow],
-    indexes: range,
+    count: int,
     batch_size: int,
     workers: Sequence[Work],
     save: Callable[[list[Record]], None],
 ) -> None:
-    """Save a record for each of `rows`, which have these `indexes`. The first worker runs in this thread."""
-    schedule = _Schedule(rows, indexes, batch_size, len(workers), save)
+    """Save a record for each of `rows`, of which there are `count`. The first worker runs in this thread."""
+    schedule = _Schedule(rows, count, batch_size, len(workers), save)
     threads = [threading.Thread(target=schedule.drive, args=(worker,)) for worker in workers[1:]]
     for thread in threads:
         thread.start()
@@ -39,16 +40,17 @@ class _Schedule:
     def __init__(
         self,
         rows: Iterator[InputRow],
-        indexes: range,
+        count: int,
         batch_size: int,
         workers: int,
         save: Callable[[list[Record]], None],
     ) -> None:
         self._rows, self._batch_size, self._workers, self._save = rows, batch_size, workers, save
-        self._taken = self._saved = indexes.start
-        self._end = indexes.stop
+        self._left = count
+        self._unsaved: deque[int] = deque()  # the indexes of the rows that were handed out, in order
         self._changed = threading.Condition()
         self._waiting: dict[int, Record] = {}
+        self._save_failed = False
         self.error: BaseException | None = None
 
     def drive(self, worker: Work) -> None:
@@ -67,9 +69,9 @@ class _Schedule:
         longest = RUN_BATCHES * self._batch_size
         with self._changed:
             lead = _LEAD * self._workers * longest
-            self._changed.wait_for(lambda: self.error is not None or self._taken - self._saved < lead)
+            self._changed.wait_for(lambda: self.error is not None or len(self._unsaved) < lead)
             # Runs shorten towards the end, so that several workers finish together.
-            share = (self._end - self._taken) // (2 * self._workers - 1)
+            share = self._left // (2 * self._workers - 1)
             run: list[InputRow] = []
             characters = 0
             while self.error is None and (row := next(self._rows, None)) is not None:
@@ -77,16 +79,20 @@ class _Schedule:
                 characters += len(str(row.prompt))
                 if len(run) >= self._batch_size and (len(run) >= min(share, longest) or characters > _RUN_CHARACTERS):
                     break
-            self._taken += len(run)
+            self._left -= len(run)
+            self._unsaved.extend(row.index for row in run)
             return run
 
     def _finish(self, index: int, record: Record) -> None:
         with self._changed:
             self._waiting[index] = record
             ready: list[Record] = []
-            while self._saved + len(ready) in self._waiting:
-                ready.append(self._waiting.pop(self._saved + len(ready)))
+            while not self._save_failed and self._unsaved and self._unsaved[0] in self._waiting:
+                ready.append(self._waiting.pop(self._unsaved.popleft()))
             if ready:
-                self._save(ready)  # if this fails, nothing later is ever saved
-                self._saved += len(ready)
+                try:
+                    self._save(ready)
+                except BaseException:
+                    self._save_failed = True  # a later record would leave a gap
+                    raise
                 self._changed.notify_all()

@@ -1,21 +1,28 @@
 """Turn rows into records, so that no row can bring down another."""
 
+import dataclasses
+import functools
 import re
+import tempfile
 import warnings
 from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
 from hf_ext.grammar.errors import GrammarError
-from hf_ext.jobs.chats import has_images
+from hf_ext.jobs.downloads import downloaded
 from hf_ext.jobs.flags import in_flags
+from hf_ext.jobs.media import digest_files, sources_of
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.rows import InputRow
 from hf_ext.jobs.schedule import RUN_BATCHES
 
 _Item = TypeVar("_Item")
+_DOWNLOADS = 8  # at a time
 
 # Drivers, Triton and the libraries of kernels allocate outside torch, and report a failure in their own words.
 _NO_MEMORY = re.compile(r"out[ _]of[ _](\w+[ _])?memory|ALLOC(ATION)?_FAILED|bad_alloc|not enough memory", re.I)
@@ -57,7 +64,23 @@ class Worker(Generic[_Item]):
         self._good_rows = 0
         method.probe()
 
+    def problems(self, rows: list[InputRow]) -> list[str]:
+        """What is wrong with each row's prompt and options, or "". Nothing runs."""
+        return [in_flags(item) if isinstance(item, str) else "" for item in self._method.read(rows)]
+
     def __call__(self, rows: list[InputRow]) -> Iterator[tuple[int, Record]]:
+        if not any(sources_of(row.prompt) for row in rows):
+            yield from self._records(rows)
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            pool = ThreadPoolExecutor(_DOWNLOADS)
+            try:
+                rows = list(pool.map(functools.partial(_with_media, Path(folder)), rows))
+            finally:
+                pool.shutdown(cancel_futures=True)
+            yield from self._records(rows)
+
+    def _records(self, rows: list[InputRow]) -> Iterator[tuple[int, Record]]:
         usable, ready = [row for row in rows if not row.error], []
         yield from (_record(row, self._method.failure(row.error)) for row in rows if row.error)
         for row, item in zip(usable, self._method.read(usable), strict=True):
@@ -100,8 +123,9 @@ class Worker(Generic[_Item]):
             self._shrink(size)
         if len(group) > 1:
             return list(left.values())
-        self._method.probe()  # if nothing runs, stop: an error record is final, and the row is not to blame
-        yield from (_record(row, self._method.failure(problem)) for row, _ in left.values())
+        self._method.probe()  # if nothing runs, stop: the row is not to blame
+        for row, _ in left.values():  # more memory may be free next time
+            yield _record(dataclasses.replace(row, retry=too_big), self._method.failure(problem))
         return []
 
     def _shrink(self, tried: int) -> None:
@@ -113,11 +137,19 @@ class Worker(Generic[_Item]):
 
 
 def _may_cause(row: InputRow, error: Exception) -> bool:
-    """A row's own options and its images can prove bad only as it runs. Other errors are the job's."""
+    """A row's own options and its media can prove bad only as it runs. Other errors are the job's."""
     if isinstance(row.prompt, dict):  # transformers checks few of its options, and then fails in any way
         return not isinstance(error, ImportError)
-    return isinstance(error, ValueError if has_images(row.prompt) else GrammarError)
+    return isinstance(error, ValueError if sources_of(row.prompt) else GrammarError)
+
+
+def _with_media(folder: Path, row: InputRow) -> InputRow:
+    try:
+        return downloaded(dataclasses.replace(row, media=digest_files(row.prompt)), folder)
+    except ValueError as error:
+        return row.failed(error)
 
 
 def _record(row: InputRow, fields: Record) -> tuple[int, Record]:
-    return row.index, {"line": row.line, "id": row.id} | fields
+    notes = {"retry": row.retry, "media": row.media, "unread_pages": row.unread_pages}
+    return row.index, {"line": row.line, "id": row.id} | fields | {name: note for name, note in notes.items() if note}

@@ -13,6 +13,15 @@ Label = str | int
 _BLOCK = 1 << 15  # pairs of a watermark and a position that are scored together
 
 
+class _KeyArray(np.ndarray):
+    """Neither it nor its rows and columns show their values, as they would among the variables of a traceback."""
+
+    def __repr__(self) -> str:
+        return "<secret keys>"
+
+    __str__ = __repr__
+
+
 @dataclass(frozen=True, eq=False)
 class KeyGroup:
     """Watermarks whose scores have one law on unmarked text, as they differ only in their keys.
@@ -41,4 +50,7 @@ def group_keys(schemes: Mapping[Label | None, Scheme]) -> list[KeyGroup]:
     for label, scheme in schemes.items():
         keys, weights = zip(*scheme.weighted_keys, strict=True)
         members[weights, scheme.context_width][label] = keys
-    return [KeyGroup(list(keys), np.array(list(keys.values()), np.uint64), *law) for law, keys in members.items()]
+    return [
+        KeyGroup(list(keys), np.array(list(keys.values()), np.uint64).view(_KeyArray), *law)
+        for law, keys in members.items()
+    ]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from transformers import LogitsProcessor
 from transformers.generation.configuration_utils import BaseWatermarkingConfig
@@ -12,12 +12,19 @@ from hf_ext.frame import saving_training_arguments
 from hf_ext.tokens.chats import tokenizer_of
 from hf_ext.watermark.detection import Detection, detect, locate
 from hf_ext.watermark.key_groups import group_keys
-from hf_ext.watermark.keys import check_key, create_key_file, labelled_key, read_key_file
+from hf_ext.watermark.keys import check_key, create_key_file, key_check, labelled_key, read_key_file
 from hf_ext.watermark.picker import Picker
 from hf_ext.watermark.scheme import Scheme, Variety
 from hf_ext.watermark.spans import Span
 
 _SETTINGS = tuple(field.name for field in dataclasses.fields(Scheme) if field.name != "key")
+
+
+class _KeyFile(NamedTuple):
+    """What a pickle holds in place of a key."""
+
+    path: str
+    check: str
 
 
 class GumbelWatermark(BaseWatermarkingConfig):
@@ -51,7 +58,7 @@ class GumbelWatermark(BaseWatermarkingConfig):
 
     # Slots keep the key out of `__dict__`, which transformers prints and saves.
     __slots__ = ("_key_file", "_labels", "_scheme")
-    _key_file: str | None
+    _key_file: _KeyFile | None
     _labels: tuple[str, ...]  # those that lead from the file's key to this one
     _scheme: Scheme
 
@@ -71,10 +78,15 @@ class GumbelWatermark(BaseWatermarkingConfig):
         allow_target_only_watermarking: bool = False,
         variety: Variety = "auto",
     ) -> None:
-        if (key is None) == (key_file is None):
-            raise ValueError("Give exactly one of key and key_file. `hf-ext keygen PATH` creates a key file.")
+        try:
+            if (key is None) == (key_file is None):
+                raise ValueError("Give exactly one of key and key_file. `hf-ext keygen PATH` creates a key file.")
+            key = check_key(key) if key_file is None else read_key_file(key_file)
+        except (TypeError, ValueError) as error:
+            key = key_file = None  # a traceback may show the variables of this frame, and of those below it
+            raise error.with_traceback(None) from None
         scheme = Scheme(
-            check_key(key) if key_file is None else read_key_file(key_file),
+            key,
             algorithm,
             alpha,
             context_width,
@@ -84,9 +96,10 @@ class GumbelWatermark(BaseWatermarkingConfig):
             allow_target_only_watermarking,
             variety,
         )
-        self._fill(scheme, None if key_file is None else os.path.abspath(key_file), ())
+        path = None if key_file is None else os.path.abspath(key_file)
+        self._fill(scheme, None if path is None else _KeyFile(path, key_check(key, os.fsdecode(path))), ())
 
-    def _fill(self, scheme: Scheme, key_file: str | None, labels: tuple[str, ...]) -> None:
+    def _fill(self, scheme: Scheme, key_file: _KeyFile | None, labels: tuple[str, ...]) -> None:
         for name, value in (("_scheme", scheme), ("_key_file", key_file), ("_labels", labels)):
             object.__setattr__(self, name, value)
 
@@ -164,6 +177,8 @@ class GumbelWatermark(BaseWatermarkingConfig):
         raise AttributeError("A GumbelWatermark is immutable. Build a new one.")
 
     def __repr__(self) -> str:
+        if not hasattr(self, "_scheme"):  # as in a traceback from the constructor
+            return "GumbelWatermark(<not built>)"
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
         return f"GumbelWatermark(<secret key>, {settings})"
 
@@ -185,11 +200,20 @@ class GumbelWatermark(BaseWatermarkingConfig):
             return str, ("The key of this GumbelWatermark was not saved. Pass the watermark again.",)
         if self._key_file is None:
             raise TypeError("Pickling would save the key. Build the GumbelWatermark with key_file= instead.")
-        return _unpickle, (self._key_file, self._labels, self._settings())
+        return _unpickle, (self._key_file.path, self._labels, self._settings(), self._key_file.check)
 
 
-def _unpickle(key_file: str, labels: tuple[str, ...], settings: dict[str, Any]) -> GumbelWatermark:
-    return functools.reduce(GumbelWatermark.derive, labels, GumbelWatermark(key_file=key_file, **settings))
+def _unpickle(
+    key_file: str, labels: tuple[str, ...], settings: dict[str, Any], check: str | None = None
+) -> GumbelWatermark:
+    """The pickles of earlier releases have no `check`."""
+    master = GumbelWatermark(key_file=key_file, **settings)
+    if check is not None and master._key_file != (key_file, check):
+        raise ValueError(
+            f"{key_file} holds another key than when this watermark was pickled. Put the old key file back, "
+            "or build a new GumbelWatermark."
+        )
+    return functools.reduce(GumbelWatermark.derive, labels, master)
 
 
 def scheme_of(mark: object) -> Scheme:

@@ -6,7 +6,7 @@ from typing import Literal, NoReturn, Self
 
 from hf_ext.checks import check_count
 from hf_ext.kernels import NoiseRule
-from hf_ext.watermark.keys import derive_key
+from hf_ext.watermark.keys import Key, derive_key
 
 Variety = bool | Literal["auto"]
 
@@ -15,7 +15,7 @@ _UNLIMITED = 2**31 - 1
 
 @dataclass(frozen=True)
 class Scheme:
-    key: int = field(repr=False)
+    key: Key = field(repr=False)
     algorithm: str
     alpha: float
     context_width: int
@@ -49,7 +49,7 @@ class Scheme:
         elif history is not None and history < 1024:
             _warn("A deduplicate_contexts_max_history below 1024 misses longer loops. The default is 8192.")
 
-    def with_key(self, key: int) -> Self:
+    def with_key(self, key: Key) -> Self:
         """Unlike `dataclasses.replace`, this does not warn again."""
         other = object.__new__(type(self))
         vars(other).update(vars(self), key=key)

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hf_ext.jobs.records import Record
-from hf_ext.jobs.tables.table import TableRow, is_utf8
+from hf_ext.jobs.tables.table import TableRow
+from hf_ext.jobs.text_files import is_utf8
 
 Keys = tuple[str, ...]  # a field of a record, and the keys that lead into its value
 
-_LEFT_OUT = ("version", "job", "id")
+_LEFT_OUT = ("version", "job", "id", "media")
 _SPREAD = ("parsed", "probabilities", "confidence", "quotes")  # these get a column for each key
 _FIRST = ("label", *_SPREAD, "content", "valid", "error")
 _MOST_KEYS = 2000  # an object whose keys are data would have no end of columns, so it stays whole
-_SCALARS = {bool: "bool", str: "string", float: "float64"}
+_SCALARS = {bool: "bool", float: "float64"}
 
 
 @dataclass
@@ -50,8 +51,8 @@ class Column:
 def _kind(value: Any) -> str:
     if type(value) is int:  # a small one is exact as a float too
         return "small" if abs(value) <= 2**53 else "int64" if -(2**63) <= value < 2**63 else "json"
-    if isinstance(value, str) and not is_utf8(value):
-        return "json"
+    if isinstance(value, str):
+        return "string" if is_utf8(value) else "json"
     return "null" if value is None else _SCALARS.get(type(value), "json")
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from hf_ext.extraction.results import cells_of, column_name
-from hf_ext.jobs.export import joined_rows, replacing
+from hf_ext.jobs.export import joined_rows, separator_for
 from hf_ext.jobs.export.workbook import write_workbook
 from hf_ext.jobs.export.writers import write_delimited
+from hf_ext.jobs.replacing import replacing
 from hf_ext.jobs.tables.table import Table
 
 SUFFIXES = (".csv", ".tsv", ".xlsx")
@@ -34,9 +35,9 @@ class ReviewTable:
         with open(self.target, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    def write(self, table: Table, columns: list[tuple[str, ...]], threshold: float, separator: str) -> int:
+    def write(self, table: Table, columns: list[tuple[str, ...]], threshold: float, separator: str | None) -> int:
         """Return how many values are below `threshold`."""
-        names, doubts = list(map(column_name, columns)), []
+        names = list(map(column_name, columns))
         ids = [name for name in table.columns if name.strip().casefold() == "id"]
         others = [name for name in table.columns if name not in ids]
         header = list(names)
@@ -49,21 +50,26 @@ class ReviewTable:
             for row, record in joined_rows(table, self.results):
                 assert record is not None
                 values, confidences = zip(*cells_of(record["parsed"], record["confidence"], columns), strict=True)
-                doubtful = [n for n, c in enumerate(confidences) if not record["valid"] or c is None or c < threshold]
-                doubts.append(len(doubtful))
+                unread = ", ".join(map(str, record.get("unread_pages", ())))  # which may hold better values
+                error = record["error"] or (unread and f"Scanned pages were not read: {unread}.")
+                doubtful = [
+                    n for n, c in enumerate(confidences) if unread or not record["valid"] or c is None or c < threshold
+                ]
                 check = ", ".join(names[n] for n in doubtful) if record["valid"] else "failed"
                 shown = [None if c is None or not record["valid"] else round(c, 3) for c in confidences]
                 values = tuple(value.replace("\r\n", "\n") if isinstance(value, str) else value for value in values)
                 yield (
-                    [*values, check, *map(row.cells.get, ids), record["error"], *shown, *map(row.cells.get, others)],
+                    [*values, check, *map(row.cells.get, ids), error, *shown, *map(row.cells.get, others)],
                     doubtful,
                 )
 
         self.check_unedited()
         with replacing(self.target) as path:
             if self.target.lower().endswith(".xlsx"):
-                write_workbook(path, header, rows())
+                write_workbook(path, header, rows)
             else:
-                write_delimited(path, header, (values for values, _ in rows()), separator)
+                write_delimited(
+                    path, header, (values for values, _ in rows()), separator_for(self.target, separator, table)
+                )
         self._note.write_text(self._digest())
-        return sum(doubts)
+        return sum(len(doubtful) for _, doubtful in rows())

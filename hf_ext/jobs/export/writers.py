@@ -4,22 +4,22 @@ import base64
 import csv
 import itertools
 import json
-import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from hf_ext.extras import import_extra
 from hf_ext.jobs.export.columns import Column, Layout
+from hf_ext.jobs.export.formulas import guarded
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.tables.parquet import ParquetTable
-from hf_ext.jobs.tables.table import Table, TableRow, is_utf8
+from hf_ext.jobs.tables.table import Table, TableRow
+from hf_ext.jobs.text_files import is_utf8
 
 Rows = Iterator[tuple[TableRow, Record | None]]
 
-# Spreadsheets skip spaces and control characters first, and some read the full-width signs as the usual ones.
-_FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f]*[=+\-@＝＋－＠]")
-_NEGATIVE_NUMBER = re.compile(r"-[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?%?")
+CELL_CHARACTERS = 32_767  # Excel's limit
 _CHUNK_ROWS, _GROUP_BYTES = 256, 2**25
 
 
@@ -27,17 +27,25 @@ def write_delimited(path: Path, header: Sequence[str], rows: Iterable[Sequence[A
     # Excel needs the byte-order mark to read UTF-8.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, delimiter=separator)
-        writer.writerow(map(_cell, header))
-        writer.writerows(map(_cell, values) for values in rows)
+        for line, values in enumerate(itertools.chain([header], rows), 1):
+            texts = [guarded(cell_text(value), separator) for value in values]
+            writer.writerow(texts)
+            for name, text in zip(header, texts, strict=True):
+                if excel_length(text) > CELL_CHARACTERS:
+                    warnings.warn(
+                        f"{name!r} in row {line} is past Excel's {CELL_CHARACTERS:,} characters for a cell. The file "
+                        "has all of it, but Excel will not. For Excel, write an .xlsx file.",
+                        stacklevel=1,
+                    )
+
+
+def excel_length(text: str) -> int:
+    """Excel counts an emoji as two characters."""
+    return len(text) if text.isascii() else len(text.encode("utf-16-le", "surrogatepass")) // 2
 
 
 def cell_text(value: Any) -> str:
     return "" if value is None else _json(value) if isinstance(value, list | dict | bool) else _text(value)
-
-
-def _cell(value: Any) -> str:
-    text = cell_text(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
 
 
 def _text(value: object) -> str:

@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TextIO
 
-from hf_ext.jobs.tables.table import MAX_CHARACTERS, MAX_COLUMNS, FileTable, TableRow, is_utf8
+from hf_ext.jobs.tables.table import MAX_CHARACTERS, MAX_COLUMNS, FileTable, TableRow
+from hf_ext.jobs.text_files import is_utf8, undecodable
 
 # A header that splits well at two of these means the earlier one, which is the less likely to be part of a name.
 _SEPARATORS = "\t;,|"
@@ -28,18 +29,18 @@ class DelimitedTable(FileTable):
     plain_text = True
     advice = "The first row must name the columns: delete any title or notes above it."
 
-    def __init__(self, file: TextIO) -> None:
+    def __init__(self, file: TextIO, encoding: str | None) -> None:
         super().__init__(file)
-        self._file = file
+        self._file, self._encoding = file, encoding
         csv.field_size_limit(MAX_CHARACTERS)
         named = _SEPARATOR_LINE.fullmatch(next(self._lines(), ""))
         self._skipped = 1 if named else 0
         self._quoted = True
-        self._separator = named[1] if named else max(_SEPARATORS, key=self._fit)
-        self._quoted = self._separator != "\t" or not self._quotes_are_text()
-        _, header = next(self._records(self._separator), (0, []))
+        self.separator = named[1] if named else max(_SEPARATORS, key=self._fit)
+        self._quoted = self.separator != "\t" or not self._quotes_are_text()
+        _, header = next(self._records(self.separator), (0, []))
         self._spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # as in "id, text"
-        _, header = next(self._records(self._separator, self._spaced), (0, []))
+        _, header = next(self._records(self.separator, self._spaced), (0, []))
         self._names, self._width = self._read_header(header), len(header)
         if not named and (other := next((sign for sign in ";,|" if sign in "".join(header)), None)):
             self.advice += f" If its cells are separated by {other!r}, put the line sep={other} above the header."
@@ -55,7 +56,7 @@ class DelimitedTable(FileTable):
 
     def __iter__(self) -> Iterator[TableRow]:
         named, width = len(self._names), None
-        for line, cells in itertools.islice(self._records(self._separator, self._spaced), 1, None):
+        for line, cells in itertools.islice(self._records(self.separator, self._spaced), 1, None):
             width = width or max(self._width, len(cells))  # some programs end each row but the header with a separator
             error = ""
             if not named <= len(cells) <= width or any(map(str.strip, cells[self._width :])):
@@ -122,7 +123,7 @@ class DelimitedTable(FileTable):
         for number, text in enumerate(iter(lambda: self._file.readline(MAX_CHARACTERS + 1), ""), 1):
             self.check_unchanged()
             if not is_utf8(text) or (number == 1 and "\0" in text):  # UTF-16 can be valid UTF-8
-                raise ValueError(f'{self.name}, line {number}: not UTF-8 text. In Excel, save it as "CSV UTF-8".')
+                raise ValueError(f"{self.name}, line {number}: {undecodable(self._encoding)}")
             if len(text) > MAX_CHARACTERS:
                 raise ValueError(f"{self.name}, line {number}: longer than the limit of {MAX_CHARACTERS:,} characters.")
             yield text

@@ -2,11 +2,11 @@
 
 import hashlib
 import logging
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from hf_ext.extras import import_extra
+from hf_ext.jobs.access import Access
 from hf_ext.jobs.tables.folder import FolderTable
 from hf_ext.jobs.tables.table import MAX_CHARACTERS, TableRow
 
@@ -30,8 +30,10 @@ def is_document(name: str) -> bool:
 class DocumentFolder(FolderTable):
     """`name` may also be one document."""
 
-    def __init__(self, name: str) -> None:
-        self.find_files(name)
+    def __init__(self, name: str, encoding: str | None, access: Access) -> None:
+        self.find_files(name, encoding, access)
+        self.skip_keys()
+        self.scanned_pages: dict[str, list[int]] = {}  # of the PDFs that have been read
         self._stamps = {
             path: stamp for path, stamp in self._stamps.items() if not Path(path).name.startswith("~$")
         }  # Word's locks
@@ -65,17 +67,14 @@ class DocumentFolder(FolderTable):
             reason = f"{type(error).__name__}: {error}"
             raise ValueError(f"{name} cannot be read. It may be damaged or need a password. ({reason:.200})") from None
         if suffix == ".pdf":
-            _check_scans(self.folder / name, name, text)
+            if not text.strip():
+                raise ValueError(f"{name} has no text: it seems to be a scanned PDF. Run OCR on it first.")
+            self.scanned_pages[name] = _scanned_pages(self.folder / name)
         return text[: MAX_CHARACTERS + 1]
 
 
-def _check_scans(path: Path, name: str, text: str) -> None:
+def _scanned_pages(path: Path) -> list[int]:
     import pdfplumber
 
-    if not text.strip():
-        raise ValueError(f"{name} has no text: it seems to be a scanned PDF. Run OCR on it first.")
     with pdfplumber.open(path) as pdf:
-        if scans := [str(page.page_number) for page in pdf.pages if page.images and not page.chars]:
-            warnings.warn(
-                f"{name} has scanned pages with no text, which are not read: {', '.join(scans)}.", stacklevel=1
-            )
+        return [page.page_number for page in pdf.pages if page.images and not page.chars]

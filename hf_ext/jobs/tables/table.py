@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-MAX_CHARACTERS = 2**22  # in a line, a cell or a text file
+MAX_CHARACTERS = 2**26  # in a line, a cell or a text file; a line may hold photographs as base64
+OLD_MAX_CHARACTERS = 2**22  # in earlier releases, whose digests leave out what was longer
 MAX_COLUMNS = 2**14  # as in a spreadsheet
 
 
@@ -28,6 +29,7 @@ class Table:
     digest: str  # stored with each job, so it must never change for an input that a release could read
     prompt_column = "prompt"
     plain_text = False  # cells are all text, whose line ends and outer whitespace depend on what saved it
+    separator = ""  # between the cells of a CSV or TSV file
     advice = ""  # for when a column is missing
 
     def __iter__(self) -> Iterator[TableRow]:
@@ -55,15 +57,6 @@ class InputChanged(ValueError):
 
     def __init__(self, name: object) -> None:
         super().__init__(f"{name} changed while the job ran. Put it back as it was to resume.")
-
-
-def is_utf8(text: str) -> bool:
-    """Whether text that was read with `surrogateescape` had no other bytes."""
-    try:
-        text.encode()
-    except UnicodeError:
-        return False
-    return True
 
 
 def find_column(name: str, columns: Collection[str]) -> str | None:
