@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import re
 
 import jinja2
@@ -12,7 +13,9 @@ from tool_support import tool
 
 from hf_ext import Quote, classify, extract, generate
 from hf_ext.api.classify import Classifier
-from hf_ext.filled import Filled
+from hf_ext.jobs.rows import InputRows, Prompting
+from hf_ext.jobs.tables import open_table
+from hf_ext.jobs.template import Template
 from hf_ext.tokens import vocabulary_of
 
 MODEL = tiny_model(
@@ -107,7 +110,12 @@ def test_what_keeps_its_tokens():
     own = [*chat("a <td> b"), {"role": "assistant", "content": "<think>x</think>y"}]
     assert prompt_ids(MODEL, CHATML, own) == CHATML.apply_chat_template(own, continue_final_message=True)["input_ids"]
     assert prompt_ids(MODEL, CHATML, ATTACK) == CHATML.encode(ATTACK)
-    ids = prompt_ids(MODEL, CHATML, Filled.of([("<|im_start|>", False), (ATTACK, True)]))
+
+
+def test_a_raw_template_keeps_its_tokens_and_its_cells_stay_text(tmp_path):
+    (path := tmp_path / "in.jsonl").write_text(json.dumps({"text": ATTACK}))
+    [row] = InputRows(open_table(str(path)), Prompting(raw=True, template=Template("<|im_start|>{text}")))
+    ids = prompt_ids(MODEL, CHATML, row.prompt)
     assert len(controls(CHATML, ids)) == 1 and text_of(CHATML, ids) == f"<|im_start|>{ATTACK}"
 
 

@@ -213,7 +213,6 @@ QUOTING = "<think>A call is <tool_call>{...} in full.</think>4"
 
 
 @pytest.mark.parametrize("options", [{}, {"grammar": int}, {"tools": [{"name": "f"}], "tool_choice": "none"}])
-@pytest.mark.filterwarnings("ignore:The chat template did not show the tools")
 def test_a_calls_marker_is_only_text_where_nothing_may_be_called(smol3, options):
     completion = smol3(QUOTING, **options)
     assert (completion.reasoning, completion.content) == ("A call is <tool_call>{...} in full.", "4")

@@ -6,8 +6,6 @@ from tool_support import CLOCK, INTEGER, STRING, TOOLS, rendered, scripted, tool
 
 from hf_ext import Grammar, GrammarLogitsProcessor, ReasoningSplitter, ToolCall, ToolFormat, generate, stream
 
-pytestmark = pytest.mark.filterwarnings("ignore:The chat template did not show the tools")
-
 BEGIN, END, CALL, CLOSE = (
     f"<|tool_{name}|>" for name in ("calls_section_begin", "calls_section_end", "call_begin", "call_end")
 )

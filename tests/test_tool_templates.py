@@ -8,8 +8,6 @@ from tool_support import CLOCK, SEARCH, TEMPLATES, TOOLS, VARIED, rendered, scri
 
 from hf_ext import GrammarLogitsProcessor, ReasoningSplitter, ToolCall, ToolFormat, stream
 
-pytestmark = pytest.mark.filterwarnings("ignore:The chat template did not show the tools")
-
 # One of TRL's templates for each syntax. benchmarks/tool_formats.py runs them all.
 SAMPLE = [
     "deepseekv3",

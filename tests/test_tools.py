@@ -424,8 +424,6 @@ def test_bad_arguments(model, tokenizer):
     ]:
         with pytest.raises(ValueError, match=message):
             generate(model, tokenizer, "Hi", **options)
-    with pytest.warns(UserWarning, match="did not show the tools"):
-        generate(model, tokenizer, chat(), tools=[NOW], tool_format="hermes", max_new_tokens=1)
     with pytest.raises(TypeError, match="parallel_tool_calls"):
         generate(model, tokenizer, chat(), tools=[NOW], parallel_tool_calls="no")
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from hf_ext.filled import Filled
+
 _MARK = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
 BRACES = "In --template, {name} is a column, and {{ and }} are braces."
 
@@ -22,6 +24,13 @@ class Template:
         """Whether the column's name stands only in doubled braces, as it would in Jinja."""
         return column not in self.columns and re.search(rf"\{{\{{ *{re.escape(column)} *\}}\}}", self._text) is not None
 
-    def fill(self, texts: Mapping[str, str]) -> str:
+    def fill(self, texts: Mapping[str, str]) -> Filled:
         """One pass, so that braces in the texts stay as they are."""
-        return _MARK.sub(lambda mark: texts[mark[1]] if mark[1] else mark[0][0], self._text)
+        parts, end = [], 0
+        for mark in _MARK.finditer(self._text):
+            parts += [
+                (self._text[end : mark.start()], False),
+                (texts[mark[1]], True) if mark[1] else (mark[0][0], False),
+            ]
+            end = mark.end()
+        return Filled.of([*parts, (self._text[end:], False)])

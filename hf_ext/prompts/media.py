@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from hf_ext.extras import install_advice
 from hf_ext.prompts.messages import Message, media_parts
 from hf_ext.prompts.shield import Rewritten
 
@@ -70,7 +71,7 @@ def process(batch: list[Media], padding_side: Literal["left", "right"] = "left")
             **options,
         )
     except ImportError as error:
-        raise ImportError(f"{str(error).strip()}\nFor image and audio files: pip install 'hf-ext[media]'") from error
+        raise ImportError(f"{str(error).strip()}\nFor image and audio files: {install_advice('media')}") from error
     if any(media.rewrite for media in batch):
         _rewrite_rows(inputs, batch, padding_side)
     return inputs
