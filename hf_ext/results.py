@@ -116,6 +116,8 @@ class Completion:
         quotes: Where each `Quote` stands in its source, as `(start, end)` in characters, by JSON pointer.
         overruled: The JSON pointers of the values that a bound cut short or forced, or that were ended as runaways.
             They fit the schema, but they are not what the model wanted to write.
+        prompt_tokens: The number of tokens in the prompt.
+        cached_tokens: How many of them a `PrefixCache` or another output had already computed.
 
     Example:
         >>> from hf_ext import generate
@@ -139,6 +141,8 @@ class Completion:
     confidence: dict[str, float] | None = field(default=None, repr=False)
     quotes: dict[str, tuple[int, int]] | None = field(default=None, repr=False)
     overruled: list[str] = field(default_factory=list, repr=False)
+    prompt_tokens: int = field(default=0, repr=False, compare=False)
+    cached_tokens: int = field(default=0, repr=False, compare=False)
     _source: str = field(default="", repr=False, compare=False, kw_only=True)  # of the quotes
     # The answer with its calls as text, where the chat template would not render `tool_calls`.
     _verbatim: str | None = field(default=None, repr=False, compare=False, kw_only=True)

@@ -36,6 +36,7 @@ class Transcript:
         self.strips_space = self._vocabulary.strips_space and self._grammar is None and request.begins_text
         self.scores: list[TokenScore] | None = None if request.options.logprobs is None else []
         self._scores_sent = 0
+        self._prompt_tokens, self.cached_tokens = len(request.prompt.ids), 0
         self.forced: set[int] | None = set() if request.notes_forced else None  # indices of tokens
         self._hidden: deque[int] = deque()  # indices of special tokens that are still to be left out
         self._decoders = {section: _DECODER(errors="replace") for section in Section}
@@ -206,6 +207,8 @@ class Transcript:
             confidence=None if scores is None else self._confidence(b"" if calls else answer, scores, bool(error)),
             quotes=quotes,
             overruled=overruled,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self.cached_tokens,
             _source=source,
             _verbatim=answer.decode(errors="replace") if style.calls_as_text else None,
             _style=style,
