@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hf_ext.api.functions import astream as astream
     from hf_ext.api.functions import generate as generate
     from hf_ext.api.functions import stream as stream
+    from hf_ext.api.score import score as score
     from hf_ext.api.splitter import ReasoningSplitter as ReasoningSplitter
     from hf_ext.engine.fast_decode import fast_decode as fast_decode
     from hf_ext.engine.prefix_cache import PrefixCache as PrefixCache
@@ -74,6 +75,7 @@ _MODULES = {
     "find_eos_token_ids": "hf_ext.tokens",
     "generate": "hf_ext.api.functions",
     "grpo_rollout": "hf_ext.trainer.rollout",
+    "score": "hf_ext.api.score",
     "stream": "hf_ext.api.functions",
 }
 __all__ = list(_MODULES)

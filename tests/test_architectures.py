@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from architectures import tiny
+from hf_ext.engine.architectures import PACKED
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from support import ids_of, passes_of, run, small_tokenizer, tiny_model
 from transformers import AutoModelForImageTextToText, GenerationMixin, T5Config, T5ForConditionalGeneration
 
 from hf_ext import Grammar, GrammarLogitsProcessor, fast_decode, generate
-from hf_ext.engine.architectures import PACKED
 
 TOKENIZER = small_tokenizer()
 PROMPTS = ["a", "the work of the licensor and the work of the", "the work of the licensor and the one two"]

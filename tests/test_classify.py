@@ -7,6 +7,7 @@ from typing import Literal
 import pytest
 import torch
 from architectures import tiny
+from hf_ext.engine.architectures import PACKED
 from input_support import TEMPLATES
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from pretend_device import PretendDevices, place
@@ -16,7 +17,6 @@ from tokenizers.processors import TemplateProcessing
 from transformers import T5Config, T5ForConditionalGeneration
 
 from hf_ext import classify
-from hf_ext.engine.architectures import PACKED
 
 TOKENIZER = small_tokenizer()
 MODEL = tiny_model(TOKENIZER)

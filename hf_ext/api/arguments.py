@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from transformers import ContinuousBatchingConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ext.api.openai_fields import format_purpose, is_openai_request
@@ -14,11 +15,10 @@ from hf_ext.api.repeats import vary_repeats
 from hf_ext.api.request_dicts import merge_options, split_request, waiting_options
 from hf_ext.checks import check_count, check_per_prompt
 from hf_ext.devices import input_device
-from hf_ext.engine.base import Engine
-from hf_ext.engine.choice import EngineOptions, Fast, choose_engine
 from hf_ext.engine.fast_decode import fast_decode
 from hf_ext.engine.model import logits_width
 from hf_ext.engine.prefix_cache import PrefixCache
+from hf_ext.engine.routes import EngineOptions, Fast, Router
 from hf_ext.grammar.errors import GrammarError
 from hf_ext.grammar.grammar import schema_of
 from hf_ext.grammar.schema.description import describe_fields, has_descriptions
@@ -32,6 +32,7 @@ from hf_ext.tokens.chats import tokenizer_of
 from hf_ext.watermark.picker import draw_seed
 
 _BATCH_SIZE_CPU, _BATCH_SIZE_ACCELERATOR, _BATCH_SIZE_CONTINUOUS = 16, 32, 256
+_LISTED = {"grammar": "grammars", "adapter_names": "adapter names"}
 
 
 class Arguments:
@@ -74,7 +75,7 @@ class Arguments:
         """One request for each output, with a prompt's samples adjacent."""
         listed = list_prompts(prompts)
         for name, values in self._listed.items():
-            check_per_prompt({"grammar": "grammars"}.get(name, "lists of stop strings"), len(values), len(listed))
+            check_per_prompt(_LISTED.get(name, "lists of stop strings"), len(values), len(listed))
         seed = functools.cache(self._call_seed)  # a greedy call leaves torch's generator alone
         requests: list[Request] = []
         for position, prompt in enumerate(listed):
@@ -88,9 +89,15 @@ class Arguments:
         return vary_repeats(requests)
 
     def _call_seed(self) -> int:
-        if self._seed is None and self.engine_options.continuous_batching_config and getattr(self._model, "tp_size", 0):
-            raise ValueError("Under tensor parallelism every process must sample alike. Pass the same seed= on each.")
-        return draw_seed() if self._seed is None else self._seed
+        if self._seed is not None:
+            return self._seed
+        seeds = [draw_seed()]
+        if getattr(self._model, "tp_size", 0) and torch.distributed.is_initialized():  # all ranks must sample alike
+            mesh = getattr(self._model, "_device_mesh", None)
+            group = None if mesh is None else mesh.get_group("tp" if mesh.ndim > 1 else None)
+            source = 0 if group is None else torch.distributed.get_global_rank(group, 0)
+            torch.distributed.broadcast_object_list(seeds, source, group)
+        return seeds[0]
 
     def read(self, item: object, position: int, index: int, call_seed: Callable[[], int]) -> list[Request]:
         """The requests of one item of `prompts`, whose first output has this `index`."""
@@ -156,8 +163,8 @@ class Arguments:
         is_shown = options.show_schema or (purpose is not None and has_descriptions(schema.schema))
         return describe_fields(schema) if is_shown else ""
 
-    def engine(self, requests: list[Request]) -> Engine:
-        return choose_engine(self._model, requests, self.engine_options)
+    def router(self, requests: list[Request]) -> Router:
+        return Router(self._model, requests, self.engine_options)
 
 
 def _at(position: int, error: Exception) -> Exception:
@@ -208,7 +215,7 @@ def _take_lists(options: dict[str, Any]) -> dict[str, list[Any]]:
         options.setdefault("stop_strings", config.stop_strings)
         options["generation_config"] = copy.copy(config)
         options["generation_config"].stop_strings = None
-    names = ["grammar"] if isinstance(options.get("grammar"), list | tuple) else []
+    names = [name for name in ("grammar", "adapter_names") if isinstance(options.get(name), list | tuple)]
     for name in ("stop", "stop_strings"):
         stops = options.get(name)
         if stops and isinstance(stops, list | tuple) and all(isinstance(item, list | tuple) for item in stops):

@@ -1,25 +1,21 @@
 """`classify()`."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ext.api.request_dicts import split_request
+from hf_ext.api.framing import Framer
 from hf_ext.checks import check_count
-from hf_ext.engine.label_scores import label_scores
+from hf_ext.engine.label_scores import Continuations, label_scores
 from hf_ext.engine.label_trie import LabelTrie
 from hf_ext.engine.model import evaluating
-from hf_ext.options.settings import context_length
-from hf_ext.prompts import Prompt, PromptEncoder, list_prompts
-from hf_ext.prompts.labels import Frame, read_labels, reply_frame, spell_labels
+from hf_ext.prompts import Prompt, list_prompts
+from hf_ext.prompts.labels import Frame, read_labels, spell_labels
 from hf_ext.results import Classification
-from hf_ext.tokens import model_eos_ids
 from hf_ext.tokens.chats import tokenizer_of
 
 BATCH_SIZE = 32
@@ -80,64 +76,21 @@ class Classifier:
         batch_size: int = BATCH_SIZE,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        if not hasattr(model, "generate"):
-            raise TypeError(f"Expected a loaded model that can generate, got {type(model).__name__}.")
+        self._model, self._framer = model, Framer(model, tokenizer, chat_template_kwargs, "classify")
         check_count("batch_size", batch_size, 1)
-        self._model, self._batch_size, self._template_kwargs = model, batch_size, chat_template_kwargs or {}
-        self._labels, self._encoder, text_tokenizer = (
-            read_labels(labels),
-            PromptEncoder(tokenizer),
-            tokenizer_of(tokenizer),
-        )
-        self._eos_ids = eos_ids = model_eos_ids(model, text_tokenizer)
-        if not eos_ids:
-            raise ValueError("A label ends with an EOS token, and this model has none. Set eos_token_id in its config.")
+        self._batch_size, self._labels = batch_size, read_labels(labels)
         texts = list(self._labels.values())
-        self._trie = functools.cache(lambda frame: LabelTrie(spell_labels(text_tokenizer, texts, frame)))
-        self._chat_frame = functools.cache(
-            functools.partial(reply_frame, text_tokenizer, self._template_kwargs, eos_ids)
-        )
+        self._trie = functools.cache(lambda frame: LabelTrie(spell_labels(tokenizer_of(tokenizer), texts, frame)))
 
     def read(self, item: object, position: int) -> Question:
-        try:
-            (given, *others), options = split_request(item, self._model)
-        except (ValueError, TypeError) as error:
-            raise type(error)(f"Prompt {position}: {error}") from error
-        if others:
-            raise ValueError(
-                f"Prompt {position}: a list of prompts does not apply to classify(). Give each its own place."
-            )
-        if options:
-            raise ValueError(f"Prompt {position}: {next(iter(options))} does not apply to classify(). Leave it out.")
-        prompt, config = self._encoder.encode(given, position, None, self._template_kwargs), self._model.config
-        is_raw = isinstance(given, str | Prompt)
-        frame = (
-            Frame((), "", self._eos_ids[0]) if is_raw else self._chat_frame(prompt.begins_text, prompt.media is None)
-        )
-        prompt = replace(prompt, ids=frame.after(prompt.ids))
-        if config.is_encoder_decoder:
-            frame = Frame((self._decoder_start(),), "", frame.end, is_target=True)
-        longest = max(map(len, self._trie(frame).labels))
-        needed = max(len(prompt.ids), longest) if frame.is_target else len(prompt.ids) + len(frame.lead) + longest - 1
-        if needed > (context := context_length(config.get_text_config())):
-            raise ValueError(
-                f"Prompt {position} and the longest label need {needed} tokens, but the model's context has {context}. "
-                "Shorten the prompt."
-            )
+        prompt, frame = self._framer.read(item, position)
+        self._framer.check_length(position, prompt, frame, max(map(len, self._trie(frame).labels)), "the longest label")
         return Question(position, prompt, frame)
 
     def run(self, questions: list[Question]) -> Generator[tuple[int, Classification], None, None]:
         """Yield each question's position and result, in any order."""
-        by_frame: dict[Frame, dict[int, Prompt]] = defaultdict(dict)
-        for position, prompt, frame in questions:
-            by_frame[frame][position] = prompt
+        asked = {at: Continuations(prompt, list(frame.lead), self._trie(frame)) for at, prompt, frame in questions}
         with evaluating(self._model):
-            for frame, prompts in by_frame.items():
-                trie, lead = self._trie(frame), list(frame.lead)
-                for position, scores in label_scores(self._model, prompts, lead, trie, self._batch_size):
-                    probabilities = dict(zip(self._labels, trie.probabilities(scores), strict=True))
-                    yield position, Classification(max(probabilities, key=probabilities.__getitem__), probabilities)
-
-    def _decoder_start(self) -> int:
-        config = self._model.generation_config
-        return config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+            for position, scores in label_scores(self._model, asked, self._batch_size):
+                probabilities = dict(zip(self._labels, asked[position].trie.probabilities(scores), strict=True))
+                yield position, Classification(max(probabilities, key=probabilities.__getitem__), probabilities)

@@ -9,9 +9,8 @@ from transformers import ContinuousBatchingConfig, PreTrainedModel, PreTrainedTo
 
 from hf_ext.api.arguments import Arguments
 from hf_ext.api.streaming import Stream, async_deltas
-from hf_ext.engine.base import Engine
-from hf_ext.engine.choice import Fast
 from hf_ext.engine.prefix_cache import PrefixCache
+from hf_ext.engine.routes import Fast, Router
 from hf_ext.options.request import Request
 from hf_ext.options.stops import StopArgument
 from hf_ext.reasoning.choice import ReasoningArgument
@@ -110,9 +109,11 @@ def generate(
         **generate_kwargs,
     )
     requests = arguments.requests(prompts)
-    engine = arguments.engine(requests)
-    shown = len({request.prompt_key for request in requests}) > engine.batch_size if progress is None else progress
-    with closing(engine.run(requests)) as results:
+    router = arguments.router(requests)
+    shown = (
+        len({request.prompt_key for request in requests}) > router.options.batch_size if progress is None else progress
+    )
+    with closing(router.run(requests)) as results:
         done = dict(iter(tqdm(results, total=len(requests), desc="Generating", unit="output", disable=not shown)))
     return Completions(done[request.index] for request in requests)
 
@@ -150,7 +151,7 @@ def astream(
 
 def _streamed(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: object, options: dict[str, Any]
-) -> tuple[Engine, list[Request]]:
+) -> tuple[Router, list[Request]]:
     for name in ("streamer", "custom_generate", "progress"):
         if name in options:
             raise ValueError(f"{name}= does not apply to a stream. Leave it out, or use generate().")
@@ -158,4 +159,4 @@ def _streamed(
     requests = arguments.requests(prompts)
     if any(request.options.settings.beams > 1 for request in requests):
         raise ValueError("Beam search knows its output only at the end. Pass num_beams=1, or use generate().")
-    return arguments.engine(requests), requests
+    return arguments.router(requests), requests

@@ -12,8 +12,6 @@ _HARMLESS = frozenset(
 )
 # Fields that we cannot honour: the value with which each asks for nothing, and what to do in its place.
 _UNSUPPORTED: dict[str, tuple[object, str]] = {
-    "frequency_penalty": (0, "Use repetition_penalty."),
-    "presence_penalty": (0, "Use repetition_penalty."),
     "reasoning_effort": (None, "Use thinking_budget, or chat_template_kwargs if the template reads an effort."),
     "verbosity": ("medium", "Ask for it in the prompt."),
     "modalities": (["text"], "The output is text."),
@@ -27,11 +25,11 @@ _UNSUPPORTED: dict[str, tuple[object, str]] = {
     "suffix": ("", "Write the model's own fill-in-the-middle prompt."),
 }
 # For OpenAI a null is no value at all. In our other options, None turns off what the call has set.
-_NULLABLE = ("temperature", "top_p", "tool_choice", "parallel_tool_calls")
+_NULLABLE = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "tool_choice", "parallel_tool_calls")
 # The fields that OpenAI's requests and ours have in common.
 _SHARED = frozenset(
     """messages prompt temperature top_p seed stop tools tool_choice parallel_tool_calls logprobs
-    top_logprobs""".split()  # noqa: SIM905
+    top_logprobs presence_penalty frequency_penalty""".split()  # noqa: SIM905
 )
 
 

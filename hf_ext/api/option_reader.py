@@ -108,9 +108,8 @@ class OptionReader:
         if len(schemes) > 1:
             raise ValueError("This generate() call has two different watermarks. Pass only one.")
         for scheme in schemes:
-            greedy = not settings.do_sample or settings["top_k"] == 1
-            check_markable(scheme, settings.beams, greedy, settings["assistant_tokenizer"] is not None)
-        recognise_settings(settings, logits_width(self._model))  # which checks their values
+            check_markable(scheme, settings.beams, settings.is_greedy, settings.has_foreign_assistant)
+        recognise_settings(settings)  # which checks their values
         return settings, next(iter(schemes), None)
 
 

@@ -1,80 +1,106 @@
-"""Run requests in a thread and hand its deltas to a reader, who may leave at any time."""
+"""Hand a call's deltas to a reader, who may leave at any time."""
 
 import asyncio
 import contextlib
 import queue
 import threading
-from collections.abc import AsyncIterator, Generator, Iterator
-
-import torch
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 
 from hf_ext.api.notebook import show_live
-from hf_ext.devices import input_device
-from hf_ext.engine.base import Engine
+from hf_ext.devices import DeviceMode, input_device
+from hf_ext.engine.ours import Sink
+from hf_ext.engine.passes.hooks import HookChangesValues
+from hf_ext.engine.routes import Router
 from hf_ext.options.request import Request
 from hf_ext.results import Delta
 
+_Item = Delta | BaseException | None  # None is the end
+
 
 class _Stopped(BaseException):
-    """Unwinds the engine once the reader has gone."""
+    """Unwinds transformers' loop once the reader has gone."""
 
 
-class _Worker:
-    def __init__(self, engine: Engine, requests: list[Request]) -> None:
-        self._engine, self._requests = engine, requests
-        self._queue: queue.SimpleQueue[Delta | BaseException | None] = queue.SimpleQueue()
-        self._stopping = threading.Event()
-        # Autocast is kept for each thread, and this one must compute as its caller would.
-        device = input_device(engine.model).type
-        self._autocast = (device, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
-        self._thread = threading.Thread(target=self._run, name="hf_ext.stream", daemon=True)
-        self._thread.start()
+class _Source:
+    """On our engine it needs no thread of its own. transformers' loop does, since that cannot be paused."""
 
-    def _run(self) -> None:
-        try:
-            with torch.autocast(*self._autocast) if self._autocast else contextlib.nullcontext():
-                for _ in self._engine.run(self._requests, self._listen):
-                    pass
-        except _Stopped:
-            pass
-        except BaseException as error:
-            self._queue.put(error)
-        self._queue.put(None)
+    def __init__(self, router: Router, requests: list[Request]) -> None:
+        self._router, self._requests = router, requests
+        self._mode = DeviceMode.current(input_device(router.model))
+        self._lock, self._is_stopped, self._has_spoken = threading.Lock(), False, False
+        self._stops: list[Callable[[], None]] = []
 
-    def _listen(self, delta: Delta | None) -> None:
-        if self._stopping.is_set():
-            raise _Stopped
-        if delta is not None:
-            self._queue.put(delta)
+    def take_mode(self) -> None:
+        """Autocast counts whether it was on at the call or is on at the first read."""
+        if self._mode.autocast is None:
+            self._mode = DeviceMode.current(self._mode.device)
 
-    def get(self) -> Delta | None:
-        """Wait for the next delta. `None` is the end."""
-        item = self._queue.get()
-        if isinstance(item, BaseException):
-            raise item
-        return item
+    def start(self, sink: Sink) -> None:
+        def relay(item: _Item) -> None:
+            if isinstance(item, HookChangesValues) and not self._has_spoken:
+                self._start_thread(sink)
+            else:
+                self._has_spoken = True
+                sink(item)
 
-    def ask_to_stop(self) -> None:
-        self._stopping.set()
+        with self._lock, self._mode.entered():
+            if self._is_stopped:
+                return
+            if (stop := self._router.start(self._requests, relay)) is None:
+                self._start_thread(sink)
+            else:
+                self._stops.insert(0, stop)
+
+    def _start_thread(self, sink: Sink) -> None:
+        def listen(delta: Delta | None) -> None:
+            if self._is_stopped:
+                raise _Stopped
+            if delta is not None:
+                sink(delta)
+
+        def run() -> None:
+            try:
+                with self._mode.entered(), contextlib.suppress(_Stopped):
+                    for _ in self._router.run(self._requests, listen):
+                        pass
+            except BaseException as error:
+                sink(error)
+            sink(None)
+
+        thread = threading.Thread(target=run, name="hf_ext.stream", daemon=True)
+        thread.start()
+        self._stops.append(thread.join)
 
     def stop(self) -> None:
-        self.ask_to_stop()
-        self._thread.join()
+        """And wait until the model is left alone."""
+        self._is_stopped = True
+        with self._lock:
+            while self._stops:
+                self._stops.pop(0)()
 
 
-def _deltas(engine: Engine, requests: list[Request]) -> Generator[Delta, None, None]:
-    worker = _Worker(engine, requests)
+def _delta(item: Delta | BaseException) -> Delta:
+    if isinstance(item, BaseException):
+        raise item
+    return item
+
+
+def _deltas(source: _Source) -> Generator[Delta, None, None]:
+    items: queue.SimpleQueue[_Item] = queue.SimpleQueue()
     try:
-        yield from iter(worker.get, None)
+        source.take_mode()
+        source.start(items.put)
+        while (item := items.get()) is not None:
+            yield _delta(item)
     finally:
-        worker.stop()
+        source.stop()
 
 
 class Stream:
     """An iterator of deltas. Leaving a `for` loop over it stops generation, even while a variable holds it."""
 
-    def __init__(self, engine: Engine, requests: list[Request]) -> None:
-        self._deltas = _deltas(engine, requests)
+    def __init__(self, router: Router, requests: list[Request]) -> None:
+        self._deltas = _deltas(_Source(router, requests))
 
     def __iter__(self) -> Iterator[Delta]:
         yield from self._deltas  # which passes on the closing of this generator
@@ -83,7 +109,7 @@ class Stream:
         return next(self._deltas)
 
     def close(self) -> None:
-        """Stop generating, and wait for the thread to end."""
+        """Stop generating, and wait until that is done."""
         self._deltas.close()
 
     def _ipython_display_(self) -> None:
@@ -91,11 +117,21 @@ class Stream:
             show_live(self)
 
 
-async def async_deltas(engine: Engine, requests: list[Request]) -> AsyncIterator[Delta]:
-    worker = _Worker(engine, requests)
+def async_deltas(router: Router, requests: list[Request]) -> AsyncIterator[Delta]:
+    return _async_deltas(_Source(router, requests))
+
+
+async def _async_deltas(source: _Source) -> AsyncIterator[Delta]:
+    loop, items = asyncio.get_running_loop(), asyncio.Queue[_Item]()
+
+    def put(item: _Item) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(items.put_nowait, item)
+
     try:
-        while (delta := await asyncio.to_thread(worker.get)) is not None:
-            yield delta
+        source.take_mode()
+        await asyncio.to_thread(source.start, put)
+        while (item := await items.get()) is not None:
+            yield _delta(item)
     finally:
-        worker.ask_to_stop()  # first, in case the wait below is cancelled too
-        await asyncio.to_thread(worker.stop)
+        await asyncio.shield(loop.run_in_executor(None, source.stop))  # even if this wait is cancelled too

@@ -56,7 +56,7 @@ def main() -> None:
     except (ValueError, TypeError, OSError, ImportError) as error:
         _fail(error, 1)
     except Exception as error:
-        from hf_ext.jobs.worker import out_of_memory
+        from hf_ext.devices import out_of_memory
 
         if not out_of_memory(error):
             raise

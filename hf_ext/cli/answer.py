@@ -54,7 +54,7 @@ def answer(task: Task, text: str, images: list[str], options: dict[str, Any], se
     arguments = Arguments(model, tokenizer, **options)
     requests = arguments.requests(prompt)
     streams = options["logprobs"] is None
-    [(_, completion)] = arguments.engine(requests).run(requests, _printer() if streams else None)
+    [(_, completion)] = arguments.router(requests).run(requests, _printer() if streams else None)
     if streams:
         print(flush=True)
     else:

@@ -11,15 +11,16 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 from transformers.generation.continuous_batching.cb_logits_processors import ContinuousBatchingLogitsProcessor
 
 from hf_ext import kernels
+from hf_ext.engine.decoding import StarvedPicks
 from hf_ext.engine.logprobs import allowed_mass, gather_scores, read_scores
 from hf_ext.engine.row import Pick, Row
-from hf_ext.engine.sampler import add_biases, noise_of, penalise, penalised_tokens
-from hf_ext.engine.scheduler import StarvedPicks
+from hf_ext.engine.sampler import noise_of, penalise, penalised_tokens
 from hf_ext.grammar.state import EosMasks
 from hf_ext.options.sampling import Sampling
 from hf_ext.sequence.masks import may_end, share_eos, stack
@@ -35,6 +36,7 @@ class Needs(NamedTuple):
     endings: Collection[EosMasks]
     variety: bool
     logprobs: int | None
+    longest: int  # of the rows, in tokens
 
 
 class ContinuousPicker(ContinuousBatchingLogitsProcessor):
@@ -53,7 +55,7 @@ class ContinuousPicker(ContinuousBatchingLogitsProcessor):
         device: torch.device,
     ) -> None:
         self._row_of, self._lock, self._width = row_of, lock, width
-        samplings, endings, variety, self._alternatives = needs
+        samplings, endings, variety, self._alternatives, longest = needs
         self._cut_offs = list({sampling.cut_offs: None for sampling in samplings if sampling.cut_offs is not None})
         self._endings = list({(*ends.eos[:1], *ends.other_eos): ends for ends in endings if ends.other_eos}.values())
         lines = capacity + 1
@@ -65,9 +67,11 @@ class ContinuousPicker(ContinuousBatchingLogitsProcessor):
         self._starved = torch.zeros(lines, dtype=torch.bool, device=device)
         self._likeliest = torch.zeros(lines, dtype=torch.long, device=device)
         self._surprisals = torch.zeros(lines, device=device) if variety else None
-        # For each score: the early bias, the repetition penalty and the late bias.
-        adjusts = any(sampling.adjusts_scores for sampling in samplings)
-        self._adjustments = torch.ones(3, lines, width, device=device) if adjusts else None
+        # The tokens whose scores change, and for each: the early bias, the repetition penalty and the late bias.
+        biased = [len(s.early_biases) + len(s.biases) for s in samplings if s.adjusts_scores]
+        size = min(width, longest + max(biased) + max(len(ends.eos) for ends in endings) + 1) if biased else 0
+        self._adjusted = torch.zeros(lines, size, dtype=torch.long, device=device)
+        self._adjustments = torch.ones(3, lines, size, device=device) if biased else None
         self._logprobs = torch.zeros(lines, 2 + (self._alternatives or 0), device=device)
         self._scored_ids = torch.zeros_like(self._logprobs[:, 1:], dtype=torch.long)
         self._unscored: dict[int, Pick] = {}
@@ -176,7 +180,9 @@ class ContinuousPicker(ContinuousBatchingLogitsProcessor):
         temperatures = [picks[i].row.rules.sampling.temperature if i in picks else 1.0 for i in range(count)]
         self._temperatures[:count, 0].copy_(torch.tensor(temperatures))
         if self._adjustments is not None:
-            self._adjustments[:, :count].copy_(self._host_adjustments(picks, count))
+            tokens, adjustments = _adjustments(picks, count, self._adjusted.shape[1])
+            self._adjusted[:count].copy_(torch.from_numpy(tokens))
+            self._adjustments[:, :count].copy_(torch.from_numpy(adjustments))
         self._starved.copy_(torch.zeros(len(self._starved), dtype=torch.bool))
         self._unchecked = picks
         self._unnoted = {line: pick for line, pick in picks.items() if pick.watched}
@@ -196,21 +202,13 @@ class ContinuousPicker(ContinuousBatchingLogitsProcessor):
             return [_GREEDY, 0, ending, *[0] * 5]
         return [self._cut_offs.index(cut_offs), 0, ending, *noise_of([pick])[0].tolist()]
 
-    def _host_adjustments(self, picks: dict[int, Pick], count: int) -> torch.Tensor:
-        early, penalties, late = adjustments = torch.zeros(3, count, self._width)
-        penalties.fill_(1)
-        for line, pick in picks.items():
-            for target, biases in zip((early, late), pick.row.biases(pick.tokens), strict=True):
-                add_biases(target[line : line + 1], (biases,))
-            penalties[line, torch.from_numpy(penalised_tokens(pick))] = pick.row.rules.sampling.repetition_penalty
-        return adjustments
-
     def __call__(self, scores: torch.Tensor, tensor_arg: torch.Tensor) -> torch.Tensor:
         lines = tensor_arg[: len(scores)].long()
         plans, masks, logits = self._plans[lines], self._masks[lines], scores
         if self._adjustments is not None:
             early, penalties, late = self._adjustments[:, lines]
-            scores = penalise(scores + early, penalties) + late
+            adjusted, scores = self._adjusted[lines], scores.float()
+            scores = scores.scatter(1, adjusted, penalise(scores.gather(1, adjusted) + early, penalties) + late)
         for number, ends in enumerate(self._endings):
             scores = share_eos(scores, plans[:, 2] == number, ends)
         self._likeliest[lines] = scores.argmax(1)
@@ -229,3 +227,20 @@ class ContinuousPicker(ContinuousBatchingLogitsProcessor):
             found = gather_scores(logprobs, tokens, self._alternatives, allowed_mass(logprobs, masks))
             self._logprobs[lines], self._scored_ids[lines] = found
         return torch.full_like(scores, -math.inf).scatter_(1, tokens[:, None], 0.0)
+
+
+def _adjustments(picks: dict[int, Pick], lines: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """A line with fewer tokens repeats them."""
+    tokens, adjustments = np.zeros((lines, size), np.int64), np.zeros((3, lines, size), np.float32)
+    adjustments[1] = 1
+    for line, pick in picks.items():
+        (early, late), penalty = pick.row.biases(pick.tokens), pick.row.rules.sampling.repetition_penalty
+        seen = penalised_tokens(pick)
+        own = np.union1d(seen, np.array([*early, *late], np.int64))
+        amounts = np.zeros((3, len(own)), np.float32)
+        for row, biases in ((0, early), (2, late)):
+            amounts[row, own.searchsorted(list(biases))] = list(biases.values())
+        amounts[1] = np.where(np.isin(own, seen), penalty, 1)
+        repeated = np.arange(size) % len(own)
+        tokens[line], adjustments[:, line] = own[repeated], amounts[:, repeated]
+    return tokens, adjustments

@@ -15,8 +15,6 @@ _FIELDS = frozenset(vars(GenerationConfig()))  # the only settings in which requ
 def check_settings(model: PreTrainedModel, requests: list[Request]) -> None:
     """Call `model.generate` once for each distinct set of settings, with a loop that never runs the model."""
     first_with = {request.options.settings: request for request in reversed(requests)}
-    if len(first_with) < 2:  # then the first batch checks them for all
-        return
     device = input_device(model)
 
     def try_processors(_: Any, input_ids: torch.Tensor, logits_processor: LogitsProcessorList, **__: Any) -> Any:

@@ -8,8 +8,9 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_ext.devices import input_device
+from hf_ext.engine.passes.hooks import users_hooks
 
-_SCALARS = (bool, int, float, str, type(None))
+_SCALARS = (bool, int, float, str)
 _IGNORED = frozenset(vars(torch.nn.Module()))  # the training flag, and torch's tables of parameters and hooks
 _INTEGERS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
 
@@ -23,8 +24,10 @@ def settings_digest(model: PreTrainedModel) -> bytes:
         found += [id(module), id(vars(module).get("forward"))]
         # Hooks that steer a model sit on its blocks. Those on single layers and on the whole mostly observe.
         if module._modules and not isinstance(module, PreTrainedModel):
-            found += [*module._forward_hooks, *module._forward_pre_hooks]
-        found += [(name, value) for name, value in vars(module).items() if name not in _IGNORED and _is_plain(value)]
+            found += [*users_hooks(module)]
+        found += [
+            (name, value) for name, value in vars(module).copy().items() if name not in _IGNORED and _is_plain(value)
+        ]
     found += [(t.device, t.dtype, t.is_inference() or t._version) for t in model.parameters() if not t.is_meta]
     return hashlib.sha256(repr(found).encode()).digest()
 

@@ -12,9 +12,22 @@ from hf_ext.devices import send
 class Branch:
     """A prefix of some labels, after which the model's logits are needed. The root is the empty prefix."""
 
-    prefix: tuple[int, ...]
+    parent: "Branch | None" = None
+    token: int = -1  # the prefix's last
+    depth: int = 0
     edges: dict[int, int] = field(default_factory=dict)  # each token that can follow, and that edge's number
     children: list["Branch"] = field(default_factory=list)
+
+    @property
+    def prefix(self) -> tuple[int, ...]:
+        return tuple(branch.token for branch in self.path()[1:])
+
+    def path(self) -> list["Branch"]:
+        """From the root to itself."""
+        branches = [self]
+        while (parent := branches[-1].parent) is not None:
+            branches.append(parent)
+        return branches[::-1]
 
 
 class LabelTrie:
@@ -22,19 +35,21 @@ class LabelTrie:
 
     def __init__(self, labels: list[tuple[int, ...]]) -> None:
         self.labels, self.size = labels, 0
-        branches: dict[tuple[int, ...], Branch] = {(): Branch(())}
-        paths = []
+        self.root, self.ends, paths = Branch(), list[Branch](), []  # each label's last branch
+        children: dict[tuple[Branch, int], Branch] = {}
         for label in labels:
+            branch = self.root
             for depth, token in enumerate(label):
-                if (prefix := label[:depth]) not in branches:
-                    branches[prefix] = Branch(prefix)
-                    branches[prefix[:-1]].children.append(branches[prefix])
-                if token not in branches[prefix].edges:
-                    branches[prefix].edges[token] = self.size
+                if depth:
+                    if (key := (branch, label[depth - 1])) not in children:
+                        children[key] = Branch(*key, depth)
+                        branch.children.append(children[key])
+                    branch = children[key]
+                if token not in branch.edges:
+                    branch.edges[token] = self.size
                     self.size += 1
-                paths.append(branches[prefix].edges[token])
-        self.branches: dict[tuple[int, ...], Branch] = dict(sorted(branches.items()))  # in depth-first order
-        self.root = self.branches[()]
+                paths.append(branch.edges[token])
+            self.ends.append(branch)
         self._paths, self._starts = np.array(paths), np.cumsum([0, *map(len, labels[:-1])])
 
     def probabilities(self, scores: np.ndarray) -> list[float]:

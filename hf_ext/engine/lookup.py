@@ -54,8 +54,7 @@ class Lookup:
     def guess(self, pick: Pick) -> Guess | None:
         """The best guess that the pick's mask allows."""
         guesses = chain(self._copied_value(pick), _repeated_runs(pick))
-        mask = pick.mask
-        return next((g for g in guesses if mask is None or (g.token < 32 * len(mask) and get_bit(mask, g.token))), None)
+        return next((guess for guess in guesses if _allows(pick.mask, guess.token)), None)
 
     @functools.cached_property
     def _text(self) -> tuple[bytes, list[int]]:
@@ -82,6 +81,10 @@ class Lookup:
             yield from (Guess(tokens[0], Evidence.END_OF_VALUE) for tokens in closers if len(tokens) == 1)
         for token in vocabulary.spell(text[end : ends[bisect_right(ends, end)]])[:1]:
             yield Guess(token, Evidence.VALUE if len(value) > 2 else Evidence.SHORT_VALUE)
+
+
+def _allows(mask: np.ndarray | None, token: int) -> bool:
+    return mask is None or (token < 32 * len(mask) and get_bit(mask, token))
 
 
 def _repeated_runs(pick: Pick) -> Iterator[Guess]:

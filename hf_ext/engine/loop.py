@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,9 +13,10 @@ from transformers import LogitsProcessor, MaxLengthCriteria, MaxTimeCriteria, Pr
 
 from hf_ext.devices import input_device, send
 from hf_ext.engine import user_cache
-from hf_ext.engine.base import Engine, Listener, Results, by_prompt, report
+from hf_ext.engine.base import Listener, Results, by_prompt, report
 from hf_ext.engine.loop_scores import LoopScores
 from hf_ext.engine.model import evaluating
+from hf_ext.engine.sampler import add_biases
 from hf_ext.frame import running
 from hf_ext.grammar.state import eos_masks_for
 from hf_ext.kernels import NoiseRule, noise_streams
@@ -28,18 +30,49 @@ from hf_ext.watermark.picker import check_no_other_mark, join, one_hot_pick
 from hf_ext.watermark.variety import Openings
 
 
-class LoopEngine(Engine):
-    def can_share(self, first: Request, other: Request) -> bool:
+@dataclass
+class LoopRoute:
+    model: PreTrainedModel
+    batch_size: int
+
+    def batches(self, requests: list[Request]) -> list[list[Request]]:
+        """Group whole prompts into padded batches, each of which `run` would run as one.
+
+        A batch ends with the context of its longest prompt, which must not cut others short. A limit that the caller
+        did not set may give way by a tenth, or a small context would allow no batches at all.
+        """
+        batches: list[list[Request]] = []
+        unfilled: list[list[Request]] = []
+        for samples in by_prompt(requests):
+            batch = next((b for b in unfilled if self._can_share(b[0], samples[0]) and _fits(b + samples)), None)
+            if batch is None:
+                batches.append(batch := [])
+                unfilled = [*unfilled[-self.batch_size :], batch]
+            batch += samples
+            if len(by_prompt(batch)) == self.batch_size:
+                unfilled.remove(batch)
+        rooms = zip(batches, map(_room, batches), strict=True)
+        return [[replace(request, limit=min(request.limit, room)) for request in batch] for batch, room in rooms]
+
+    def _pad(self, requests: list[Request]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The prompts' ids and attention mask. Encoders are trained with padding on the right."""
+        settings, device = requests[0].options.settings, input_device(self.model)
+        rows = [torch.tensor(request.prompt.ids) for request in requests]
+        side = "right" if settings.encoder_decoder else "left"
+        ids = torch.nn.utils.rnn.pad_sequence(rows, True, settings.pad_id, side)
+        mask = torch.nn.utils.rnn.pad_sequence(list(map(torch.ones_like, rows)), True, 0, side)
+        return ids.to(device), mask.to(device)
+
+    def _can_share(self, first: Request, other: Request) -> bool:
+        """Whether two requests' options allow them in one padded batch."""
         settings, others = first.options.settings, other.options.settings
         return (
             not settings.assisted  # transformers drafts for one row only
-            and (settings.kwargs, settings.processors, settings.criteria)
-            == (others.kwargs, others.processors, others.criteria)
-            and (
-                len(first.prompt.ids) == len(other.prompt.ids) or not settings["min_length"] or settings.encoder_decoder
-            )
+            and (settings.kwargs, settings.processors, settings.criteria, settings.adapter)
+            == (others.kwargs, others.processors, others.criteria, others.adapter)
+            and (len(first.prompt.ids) == len(other.prompt.ids) or not settings.min_length or settings.encoder_decoder)
             and can_batch(first.prompt.media, other.prompt.media)
-            and (first.limit == other.limit or settings["forced_eos_token_id"] is None or not settings.limit_given)
+            and (first.limit == other.limit or not settings.forces_eos or not settings.limit_given)
             and (first.seed.value == other.seed.value or not _uses_torch_generator(first))
             and _uses_torch_generator(first) == _uses_torch_generator(other)
         )
@@ -49,18 +82,26 @@ class LoopEngine(Engine):
         if len(batches) > 1 and any(request.options.settings.user_cache is not None for request in requests):
             raise ValueError("A cache of yours serves one batch, and these prompts need several. Leave it out.")
         for batch in batches:
-            ids, mask = self.pad([samples[0] for samples in by_prompt(batch)])
+            ids, mask = self._pad([samples[0] for samples in by_prompt(batch)])
             with evaluating(self.model), _seeded(batch[0], input_device(self.model)):
                 completions = _Batch(batch, ids.shape[1], listen).generate(self.model, ids, mask)
             yield from completions
 
 
+def _room(batch: list[Request]) -> int:
+    settings = batch[0].options.settings
+    return settings.context - settings.start(max(len(request.prompt.ids) for request in batch))
+
+
+def _fits(batch: list[Request]) -> bool:
+    room = _room(batch)
+    return all(room >= request.limit * (1 if request.options.settings.limit_given else 0.9) for request in batch)
+
+
 def _uses_torch_generator(request: Request) -> bool:
     """Whether transformers samples. One-hot scores would leave beams no choice, and make an assistant overconfident."""
     settings = request.options.settings
-    own_sampler = (
-        settings.beams > 1 or settings["assistant_model"] is not None or settings["custom_generate"] is not None
-    )
+    own_sampler = settings.beams > 1 or settings.has_assistant or settings.has_own_loop
     return settings.do_sample and own_sampler and request.options.watermark is None
 
 
@@ -86,7 +127,7 @@ class _Batch(LogitsProcessor):
         self._start, self._prompts = settings.start(width), len(requests) // settings.samples
         begun = [begin(request) for request in requests]
         self._sequences, self._transcripts = [pair[0] for pair in begun], [pair[1] for pair in begun]
-        self._appends_only = settings.beams == 1 and not settings.assisted and settings["custom_generate"] is None
+        self._appends_only = settings.beams == 1 and not settings.assisted and not settings.has_own_loop
         self._rows: GrowingRows | History = GrowingRows(self._sequences, self._start)
         if not self._appends_only:
             # Beams and drafts explore with copies. The transcripts get only the tokens that are kept.
@@ -126,7 +167,7 @@ class _Batch(LogitsProcessor):
             self._keep(output[:, self._start :])
             self._add_scores(output[:, self._start :])
         for sequence in self._sequences:
-            sequence.finish("length" if settings["max_time"] else "stop")
+            sequence.finish("length" if settings.max_time else "stop")
         report(self._transcripts, self._listen)
         return [
             (r.index, transcript.completion()) for r, transcript in zip(self._requests, self._transcripts, strict=True)
@@ -142,14 +183,21 @@ class _Batch(LogitsProcessor):
         if media:
             side: Literal["left", "right"] = "right" if settings.encoder_decoder else "left"
             inputs |= media_inputs(media[:: len(media) // len(ids)], ids, mask, side, model.dtype)
+        if settings.adapter is not None:  # PEFT repeats the names for beams, but not for samples
+            inputs["adapter_names"] = [settings.adapter] * (len(self._requests) if settings.beams == 1 else len(ids))
         return inputs | {"input_ids": ids, "attention_mask": mask}
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         settings = self._settings
         if self._picker is not None:
             self._picker.join()
-        if settings["assistant_tokenizer"] is not None and (found := running()) and found.foreign_draft:
+        if settings.has_foreign_assistant and (found := running()) and found.foreign_draft:
             return scores
+        penalties = [request.options.settings.penalties for request in self._requests[:: settings.samples]]
+        if any(penalties):
+            outputs, copies = input_ids[:, self._start :].cpu().numpy(), len(input_ids) // self._prompts
+            biases = tuple(penalties[row // copies].biases(output) for row, output in enumerate(outputs))
+            add_biases(scores := scores.float().clone(), biases)
         vocabulary = self._requests[0].options.controls.vocabulary
         ends = eos_masks_for(vocabulary, scores.shape[1], settings.eos_ids, settings.known_eos_ids)
         sequences = self._rows.sequences(input_ids, len(input_ids) // self._prompts)

@@ -1,12 +1,13 @@
 """Small facts about a model, and its mode while it generates."""
 
 import contextlib
+import inspect
 import threading
 from collections import Counter
 from collections.abc import Iterator
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # they differ between releases of transformers
 
@@ -14,6 +15,12 @@ CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # they differ betwee
 def base_model(model: PreTrainedModel) -> PreTrainedModel:
     """The transformers model inside PEFT's or `torch.compile`'s wrappers."""
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
+
+
+def cache_name(model: PreTrainedModel) -> str:
+    """The keyword under which it takes its cache."""
+    functions = type(model).forward, GenerationMixin.prepare_inputs_for_generation
+    return next(name for f in functions for name in CACHE_NAMES if name in inspect.signature(f).parameters)
 
 
 def logits_width(model: PreTrainedModel) -> int:

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import transformers as hf
 
+from hf_ext.engine.model import logits_width
 from hf_ext.kernels import Truncation
 from hf_ext.options.sampling import Biases, Sampling
 from hf_ext.options.settings import Settings
@@ -149,8 +151,17 @@ def is_off(value: object, off: object) -> bool:
     return value is None or (isinstance(value, Real) and value == off)
 
 
-def recognise_settings(settings: Settings, width: int) -> Recognised:
-    """Recognise the list that `model.generate` would make of these settings. Making it checks their values."""
+_recognised: WeakKeyDictionary[Settings, Recognised] = WeakKeyDictionary()
+
+
+def recognise_settings(settings: Settings) -> Recognised:
+    """Recognise the list that `model.generate` would make of these settings, once. Making it checks their values."""
+    if settings not in _recognised:
+        _recognised[settings] = _read(settings)
+    return _recognised[settings]
+
+
+def _read(settings: Settings) -> Recognised:
     eos = list(settings.eos_ids)
     # Each setting, the value that turns it off, and its processor, in transformers' order.
     before: _Makers = [
@@ -158,7 +169,7 @@ def recognise_settings(settings: Settings, width: int) -> Recognised:
         ("repetition_penalty", 1, lambda penalty: hf.RepetitionPenaltyLogitsProcessor(float(penalty))),
         ("no_repeat_ngram_size", 0, hf.NoRepeatNGramLogitsProcessor),
         ("bad_words_ids", None, lambda words: hf.NoBadWordsLogitsProcessor(words, eos)),
-        ("min_length", 0, lambda length: hf.MinLengthLogitsProcessor(0 if settings["min_new_tokens"] else length, eos)),
+        ("min_length", 0, lambda length: hf.MinLengthLogitsProcessor(0 if settings.min_new_tokens else length, eos)),
         ("suppress_tokens", None, hf.SuppressTokensLogitsProcessor),
     ]
     after: _Makers = [
@@ -180,9 +191,9 @@ def recognise_settings(settings: Settings, width: int) -> Recognised:
         processors + made(after if settings.do_sample else []),
         settings.criteria,
         settings.do_sample,
-        width,
+        logits_width(settings.model),
         settings.eos_ids,
     )
     found.has_own_warpers = any(_STAGES.get(kind, 0) > 1 for kind in own)
-    found.sampling = replace(found.sampling, min_new_tokens=settings["min_new_tokens"] or 0)
+    found.sampling = replace(found.sampling, min_new_tokens=settings.min_new_tokens, penalties=settings.penalties)
     return found

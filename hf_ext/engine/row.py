@@ -1,9 +1,11 @@
 """One output while our engine runs it."""
 
 import copy
+import functools
 import math
 import time
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -17,6 +19,8 @@ from hf_ext.sequence.masks import Mask
 from hf_ext.sequence.numbers import NumberPart
 from hf_ext.sequence.sequence import Sequence
 from hf_ext.watermark.variety import OPENING_NATS
+
+_SLOW_MASK = 0.001  # seconds
 
 
 @dataclass(frozen=True)
@@ -39,37 +43,63 @@ class Rules:
         return self.max_time is not None or self.deadline is not None
 
 
+class PendingMask:
+    """A mask that is computed when it is first needed, or meanwhile in another thread."""
+
+    def __init__(self, compute: Callable[[], Mask]) -> None:
+        self._compute: Callable[[], Mask] | None = compute
+        self._mask: Mask = None
+        self.seconds = 0.0
+
+    def start(self, threads: Executor) -> None:
+        if self._compute is not None:
+            self._compute = threads.submit(self._timed, self._compute).result
+
+    def fill(self) -> Mask:
+        """If that raises, the row is lost, and has no mask from then on."""
+        if (compute := self._compute) is not None:
+            self._compute = None
+            self._mask = self._timed(compute)
+        return self._mask
+
+    def _timed(self, compute: Callable[[], Mask]) -> Mask:
+        start, mask = time.thread_time(), compute()
+        self.seconds += time.thread_time() - start
+        return mask
+
+
 class Pick(NamedTuple):
     """A token to choose: the one after `tokens`."""
 
     row: "Row"
     tokens: np.ndarray
-    mask: Mask
+    pending_mask: PendingMask
     bound: bool
     number_part: NumberPart
     free: int  # how many of the last tokens were chosen, and not forced
     forced: int | None  # the only token possible, if its scores are needed all the same
     watched: bool  # whether the row wants to know the likeliest token, allowed or not
 
+    @property
+    def mask(self) -> Mask:
+        return self.pending_mask.fill()
+
 
 class Row:
-    """Its tokens stay on the host, which needs them at every step anyway. The model has read the first `fed`.
+    """Its tokens stay on the host, which needs them at every step anyway.
 
-    Samples of one prompt share a `prompt_key`. Earlier `sequences` take precedence: only plug-ins add more.
+    Earlier `sequences` take precedence: only plug-ins add more.
     A row that is scored needs logits for its forced tokens too, so it does not jump over them: they are drafted.
     So is a token that only a schema's bound forces.
     """
 
-    def __init__(
-        self, index: int, prompt_key: Hashable, prompt: list[int], sequences: list[Sequence], rules: Rules
-    ) -> None:
-        self.index, self.prompt_key, self.rules, self._sequences = index, prompt_key, rules, sequences
+    def __init__(self, index: int, prompt: list[int], sequences: list[Sequence], rules: Rules) -> None:
+        self.index, self.rules, self._sequences = index, rules, sequences
         self._buffer = np.array(prompt + [0] * 64, np.int64)
         self.start = self.length = len(prompt)
-        self.fed = self.padding = 0  # padding comes only with prompts that transformers hands over
         self.finished = False
         self.nats_left = OPENING_NATS if rules.variety else 0.0  # surprisal still to come before the watermark begins
-        self._mask: Mask = None
+        self._mask, self._is_draft, self._has_slow_masks = PendingMask(lambda: None), False, False
         self.scores: list[TokenScore] | None = sequences[0].scores if sequences else None
         self._free = 0
         self._next: int | None = None  # a forced token that is still to be picked
@@ -88,6 +118,11 @@ class Row:
     def noise(self) -> NoiseRule:
         return self.rules.noise.unmarked if self.in_opening else self.rules.noise
 
+    def start_mask(self, threads: Executor) -> None:
+        """Most masks take less time than handing them to a thread would."""
+        if self._has_slow_masks:
+            self._mask.start(threads)
+
     def pick(self) -> Pick:
         bound = any(sequence.bound for sequence in self._sequences)
         number_part = max((sequence.number_part for sequence in self._sequences), default=NumberPart.NONE)
@@ -96,13 +131,14 @@ class Row:
 
     def note_likeliest(self, token: int) -> bool:
         """Call it before the pick is appended. True if the mask has overruled the model in a value."""
-        mask = self._mask
+        mask = self._mask.fill()
         return mask is not None and sum(sequence.note_likeliest(token, mask) for sequence in self._sequences) > 0
 
     def fork(self) -> Self:
         """A copy for a draft. It writes beyond this row's tokens in the same buffer, so it lasts for one step."""
         clone = copy.copy(self)
-        clone._sequences = [sequence.copy() for sequence in self._sequences]
+        self._mask.fill()  # which may change the sequences
+        clone._sequences, clone._is_draft = [sequence.copy() for sequence in self._sequences], True
         return clone
 
     def append(self, token: int | None) -> None:
@@ -142,15 +178,15 @@ class Row:
         return None if needs_scores else token
 
     def _forced(self) -> int | None:
-        """Fill the mask, and return the next token if no scores could change it."""
-        self._mask = None
-        for sequence in self._sequences:
-            assert self.rules.ends is not None
-            self._mask = sequence.fill(self.rules.ends, self._mask)
-        if self._mask is None or np.count_nonzero(self._mask) != 1:
+        """The next token, if no scores could change it. Where none can be forced, the mask is left for later."""
+        self._has_slow_masks = self._mask.seconds > _SLOW_MASK
+        self._mask = PendingMask(functools.partial(_filled, self._sequences, self.rules.ends))
+        if not self._is_draft and not any(sequence.may_force for sequence in self._sequences):
             return None
-        word = int(self._mask.astype(bool).argmax())
-        bits = int(self._mask[word]) & 0xFFFFFFFF
+        if (mask := self._mask.fill()) is None or np.count_nonzero(mask) != 1:
+            return None
+        word = int(mask.astype(bool).argmax())
+        bits = int(mask[word]) & 0xFFFFFFFF
         token = 32 * word + bits.bit_length() - 1
         # If another setting bans the token, the usual step finds that out and tells the user.
         banned = any(biases.get(token) == -math.inf for biases in self.biases(self.tokens))
@@ -160,3 +196,11 @@ class Row:
         """What to add to the scores after `tokens`: before the repetition penalty, and after it."""
         sampling = self.rules.sampling
         return sampling.early_biases.after(tokens), sampling.biases_after(tokens, self.start, self.rules.eos_ids)
+
+
+def _filled(sequences: list[Sequence], ends: EosMasks | None) -> Mask:
+    mask = None
+    for sequence in sequences:
+        assert ends is not None
+        mask = sequence.fill(ends, mask)
+    return mask

@@ -49,7 +49,7 @@ def _choose(picks: list[Pick], logits: torch.Tensor) -> list[Outcome]:
     openings: list[int] = []  # the picks whose surprisals follow all tokens and flags in the copy to the host
     surprisals = []
     # Temperature is applied apart, so that rows which differ only there share a kernel call.
-    for truncation, members in _groups(picks, _cut_offs).items():
+    for (truncation, _), members in _groups(picks, _kind).items():
         group = [picks[i] for i in members]
         part = scores if len(group) == len(picks) else scores[send(np.array(members), device)]
         masks, mask = [pick.mask for pick in group], None
@@ -93,8 +93,10 @@ def noise_of(picks: list[Pick]) -> np.ndarray:
     return np.concatenate(streams)
 
 
-def _cut_offs(pick: Pick) -> kernels.Truncation | None:
-    return pick.row.rules.sampling.cut_offs
+def _kind(pick: Pick) -> tuple[kernels.Truncation | None, int]:
+    """Overlapping calls may have different tokenizers."""
+    rules = pick.row.rules
+    return rules.sampling.cut_offs, id(rules.ends and rules.ends.vocabulary)
 
 
 def _groups(picks: list[Pick], key: Callable[[Pick], _Key]) -> dict[_Key, list[int]]:

@@ -1,121 +1,215 @@
-"""Our decoding loop: admit, run, choose, record."""
+"""Take steps for the work of all callers: admit tasks, run passes, and deal with failures and with a full pool."""
 
-import itertools
-import time
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakSet
 
-import numpy as np
 import torch
 
-from hf_ext.engine.drafts import Drafter
-from hf_ext.engine.row import Pick, Row
-from hf_ext.engine.sampler import Outcome, choose
-from hf_ext.sequence.masks import warn_starved
+from hf_ext.devices import out_of_memory
+from hf_ext.engine.memory.keeper import Keeper
+from hf_ext.engine.memory.layout import Layout
+from hf_ext.engine.memory.pool import Pool, PoolBroken, PoolFull
+from hf_ext.engine.memory.tree import Origin, Tree
+from hf_ext.engine.passes.adapters import CannotMix
+from hf_ext.engine.passes.batch import Batch
+from hf_ext.engine.step import FEW_TOKENS, TextPass, branch_of, has_media_next, media_pass
+from hf_ext.engine.work import Task, Work
 
-
-class Chunk(NamedTuple):
-    """The tokens that a row feeds in one pass, from `row.fed` on, and the picks that need logits from that pass."""
-
-    row: Row
-    tokens: np.ndarray
-    picks: list[Pick]
-
-
-class ModelRunner(Protocol):
-    rewinds: bool  # whether `row.fed` may be lowered, which drafts need
-
-    def admit(self, rows: list[Row]) -> list[int | None]:
-        """Return how many of its unfed tokens each row feeds in the next pass, or None if it waits."""
-
-    def forward(self, chunks: list[Chunk]) -> torch.Tensor:
-        """Run one pass, and return the logits of all the chunks' picks, in order."""
-
-    def release(self, rows: list[Row]) -> None:
-        """These rows have finished."""
-
-
-class StarvedPicks:
-    """Tells the user of picks for which no allowed token had a finite score."""
-
-    def __init__(self) -> None:
-        self._warned = False
-
-    def report(self, pick: Pick) -> None:
-        if pick.mask is None:
-            raise RuntimeError("Every score of a row is NaN or -inf. Check the model's dtype and the banned tokens.")
-        if pick.bound and not self._warned:
-            self._warned = True
-            warn_starved()
+# Prompt tokens in one pass: enough to keep the device busy, and few enough to bound the activations.
+_PREFILL_CPU, _PREFILL_ACCELERATOR = 512, 4096
 
 
 class Scheduler:
-    """Runs up to `capacity` prompts at once. A prompt's samples start together."""
+    """One thread at a time may use it."""
 
-    def __init__(self, runner: ModelRunner, capacity: int, device: torch.device) -> None:
-        self._drafter = Drafter(device) if runner.rewinds else None
-        self._runner, self._capacity = runner, capacity
-        self._starved_picks = StarvedPicks()
+    def __init__(self, layout: Layout) -> None:
+        self.tree, self.works = Tree(layout), list[Work]()
+        self._keepers: WeakSet[Keeper] = WeakSet()
+        self._mixes_adapters = not layout.expanded
+        self._rest()
 
-    def steps(self, waiting: Iterator[list[Row]]) -> Iterator[list[Row]]:
-        """Yield the rows under way after each step, those that it finished included."""
-        running: dict[Row, float] = {}  # and when each began
-        while True:
-            while len({row.prompt_key for row in running}) < self._capacity and (samples := next(waiting, None)):
-                running |= dict.fromkeys((row for row in samples if not row.finished), time.monotonic())
-                yield samples  # which may have jumped forward, even to their end
-            if not running:
-                return
-            rows = list(running)
-            for row in self._step(rows):
-                row.check_clock(running[row])
-            if finished := [row for row in rows if row.finished]:
-                self._runner.release(finished)
-                running = {row: began for row, began in running.items() if not row.finished}
-            yield rows
+    def _rest(self) -> None:
+        """Forget what a lack of memory has taught."""
+        self._most_tasks, self._at_any_cost = math.inf, False
+        self._prefill = _PREFILL_CPU if self.tree.layout.devices[0].type == "cpu" else _PREFILL_ACCELERATOR
+        self._mask_threads = ThreadPoolExecutor(os.cpu_count(), "hf_ext.masks")  # which starts none until it is used
 
+    def add(self, work: Work) -> None:
+        self.works.append(work)
+        if work.context.keeper is not None:
+            self._keepers.add(work.context.keeper)
+
+    def remove(self, work: Work) -> None:
+        if work in self.works:
+            self.works.remove(work)
+            for task in list(work.running):
+                self._stop(task, keeps=work.error is None)
+            self._clear_up(work)
+            if not self.works:
+                self._mask_threads.shutdown()
+                self._rest()
+            self.shrink()
+            work.end()
+
+    def shrink(self) -> None:
+        try:
+            with torch.inference_mode(False):
+                self.tree.pool.shrink()
+        except PoolBroken:
+            self._start_afresh()
+
+    @torch.inference_mode(False)  # the pool outlives its callers' modes
     @torch.no_grad()
-    def _step(self, rows: list[Row]) -> list[Row]:
-        """Run one forward pass, and return the rows that gained tokens."""
-        feeding = {row: size for row, size in zip(rows, self._runner.admit(rows), strict=True) if size is not None}
-        chunks, total = [], sum(feeding.values())
-        for row, size in feeding.items():
-            chunks.append(self._chunk(row, size, len(rows), total))
-            total += len(chunks[-1].tokens) - size
-        logits = self._runner.forward(chunks)
-        picks = [pick for chunk in chunks for pick in chunk.picks]
-        outcomes = iter(choose(picks, logits) if picks else ())
-        for chunk in chunks:
-            chunk.row.fed += len(chunk.tokens)
-            self._accept(chunk, list(itertools.islice(outcomes, len(chunk.picks))))
-        return [chunk.row for chunk in chunks if chunk.picks]
+    def step(self) -> None:
+        self._admit()
+        for task in self._running():
+            if task.branch is not None and has_media_next(self.tree, task):
+                self._attempt([task], lambda tasks: media_pass(self.tree, tasks[0], self._at_any_cost))
+        mixes = self._mixes_adapters
+        for tasks in _grouped(self._running(), lambda task: task.adapter is None if mixes else task.adapter):
+            self._attempt(tasks, self._text_pass)
+        for work in list(self.works):
+            if work.error is None:
+                with work.own_errors():
+                    work.report()
+            for task in [task for task in work.running if task.finished]:
+                self._stop(task, keeps=True)
+                self._most_tasks += 1
+            if work.is_done:
+                self.remove(work)
 
-    def _chunk(self, row: Row, size: int, rows: int, total: int) -> Chunk:
-        if row.fed + size < row.length:
-            return Chunk(row, row.tokens[row.fed : row.fed + size], [])
-        # A row that ends by the clock takes no more than one pick at a time.
-        picks = [row.pick()] if self._drafter is None or row.rules.timed else self._drafter.draft(row, rows, total)
-        return Chunk(row, picks[-1].tokens[row.fed :].copy(), picks)
+    def _running(self) -> list[Task]:
+        return [task for work in self.works if work.error is None for task in work.running if not task.finished]
 
-    def _accept(self, chunk: Chunk, outcomes: list[Outcome]) -> None:
-        """Append the picks up to the first that differs from the draft, and rewind to that one.
+    def _admit(self) -> None:
+        """While memory is short, the call with the fewest tasks under way goes first."""
+        asking, count = list(self.works), sum(len(work.running) for work in self.works)
+        while asking and count < self._most_tasks:
+            work, task = min(asking, key=lambda work: len(work.running)), None
+            with work.own_errors():
+                task = work.next_task()
+            if task is None:
+                asking.remove(work)
+            else:
+                work.running.append(task)
+                count += 1
+        for task in self._running():
+            self._place(task)
+        if any([self._clear_up(work) for work in self.works]):
+            self.shrink()
 
-        The end of a watermark's opening also ends the draft, since the later picks were made without the key. So does
-        an overruled value, after which the masks may differ.
-        """
-        row, first = chunk.row, chunk.row.fed - len(chunk.tokens)
-        in_opening = row.in_opening
-        for pick, (token, starved, likeliest, surprisal, score) in zip(chunk.picks, outcomes, strict=True):
-            if starved:
-                self._starved_picks.report(pick)
-            if self._drafter is not None:
-                self._drafter.record(row, pick, token)
-            if row.scores is not None and score is not None:
-                row.scores.append(score)
-            overruled = row.note_likeliest(likeliest)
-            row.append(token)
-            row.nats_left -= surprisal
-            as_drafted = len(pick.tokens) < row.fed and token == chunk.tokens[len(pick.tokens) - first]
-            if not as_drafted or overruled or row.in_opening != in_opening:
-                row.fed = len(pick.tokens)
+    def _place(self, task: Task) -> None:
+        """Give it a branch that has its tokens, and has not yet computed the one whose logits it needs."""
+        tree, old, context = self.tree, task.branch, task.work.context
+        if old is not None:
+            tree.extend(old, task.tokens)
+            lacking = Batch(tree).lacking(old)
+            if lacking and lacking[0].computed <= task.first_wanted:
                 return
+            task.work.left_behind.append(old)
+        task.branch = tree.open(Origin(context.version, task.adapter), task.tokens, task.first_wanted, task.media)
+        if task.cached_tokens is None:
+            task.cached_tokens = task.branch.shared
+        if context.keeper is not None and not tree.layout.splits_anywhere and task.branch.tip.start < task.first_wanted:
+            tree.split(task.branch.tip, task.first_wanted)  # from where the same prompt, or its next turn, can go on
+
+    def _stop(self, task: Task, keeps: bool) -> None:
+        work = task.work
+        work.running.remove(task)
+        if task.branch is not None:
+            if keeps and work.context.keeper is not None:
+                work.context.keeper.keep(task.branch)
+            work.left_behind.append(task.branch)
+            task.branch = None
+
+    def _clear_up(self, work: Work) -> bool:
+        """Whether there was anything to release."""
+        branches, work.left_behind = work.left_behind, []
+        for branch in branches:
+            self.tree.release(branch.tip, branch)
+        return bool(branches)
+
+    def _text_pass(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            self._place(task)  # an earlier pass of this step may have computed its tokens
+        TextPass(self.tree, tasks, self._prefill, self._mask_threads).run(self._at_any_cost)
+
+    def _attempt(self, tasks: list[Task], run: Callable[[list[Task]], None]) -> None:
+        """If the pass fails, each call's part runs alone, so that only the call at fault gets the error."""
+        if not (tasks := [task for task in tasks if task.branch is not None and task.work.error is None]):
+            return
+        try:
+            run(tasks)
+            self._at_any_cost = False
+            return
+        except PoolFull:
+            self._at_any_cost = not self._make_room(1)
+            return
+        except CannotMix:
+            self._mixes_adapters = False
+            return
+        except PoolBroken as broken:
+            count, self._most_tasks = len(self._running()), max(1, len(self._running()) // 2)
+            if not self._start_afresh() and count == 1:
+                tasks[0].work.error = broken.__cause__
+            return
+        except Exception as error:
+            if out_of_memory(error) and (self._make_room(len(self._running()) // 2) or self._read_less()):
+                return
+            parts = _grouped(tasks, lambda task: task.work)
+            if len(parts) == 1:
+                tasks[0].work.error = error
+                return
+        for part in parts:
+            self._attempt(part, run)
+
+    def _make_room(self, count: int) -> bool:
+        """Forget cached tokens, or else have the newest tasks wait and be recomputed. False if neither is possible."""
+        if not any([keeper.give_up_half() for keeper in self._keepers]):
+            if (running := len(self._running())) <= 1:
+                return False
+            for _ in range(count):
+                self._put_back(max(self.works, key=lambda work: sum(t in work.running for t in self._running())))
+            self._most_tasks = running - count
+        self.shrink()
+        return True
+
+    def _put_back(self, work: Work) -> None:
+        task = next(task for task in reversed(work.running) if not task.finished)
+        self._stop(task, keeps=False)
+        self._clear_up(work)
+        work.waiting.appendleft(task)
+
+    def _read_less(self) -> bool:
+        self._prefill //= 2
+        if self._prefill < FEW_TOKENS:
+            self._prefill = FEW_TOKENS
+            return False
+        return True
+
+    def _start_afresh(self) -> bool:
+        """Empty the pool. Return whether a cache had anything in it."""
+        had_some = any([keeper.give_up_half() for keeper in self._keepers])
+        for keeper in self._keepers:
+            keeper.keep_only(None)
+        for work in self.works:
+            while any(not task.finished for task in work.running):
+                self._put_back(work)
+            for task in work.running:
+                if task.branch is not None:
+                    work.left_behind.append(branch_of(task))
+                    task.branch = None
+            self._clear_up(work)
+        self.tree.pool = Pool(self.tree.layout)
+        return had_some
+
+
+def _grouped(tasks: list[Task], key: Callable[[Task], Hashable]) -> list[list[Task]]:
+    groups = defaultdict(list)
+    for task in tasks:
+        groups[key(task)].append(task)
+    return list(groups.values())

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedModel
 
 from hf_ext.devices import input_device
-from hf_ext.engine.label_scores import scorer_for
+from hf_ext.engine.label_scores import RoutedScorer
 from hf_ext.engine.model import evaluating
 from hf_ext.extraction.asking import Speller
 from hf_ext.extraction.competition import Candidate, settle
@@ -79,7 +79,7 @@ class Extractor:
                 f"model's context of {context:,}. Use fewer or shorter examples."
             )
         if fields:
-            scorer = scorer_for(model, overhead + 5 * self._window // 2, self.batch_size, options.may_pack)
+            scorer = RoutedScorer(model, overhead + 5 * self._window // 2, self.batch_size, options.may_pack)
             self.reader = Reader(scorer, Speller(vocabulary), prompters[-1], fields, shown)
         self._held = _HELD_CPU if input_device(model).type == "cpu" else _HELD_ACCELERATOR
 

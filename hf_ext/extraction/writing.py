@@ -55,7 +55,7 @@ class Writer:
                 prompts[number] = {"input_ids": self.prompter.encode(text).ids, "grammar": grammar}
         requests, numbers = self._arguments.requests(list(prompts.values())) if prompts else [], list(prompts)
         if requests:
-            with closing(self._arguments.engine(requests).run(requests)) as completions:
+            with closing(self._arguments.router(requests).run(requests)) as completions:
                 for index, completion in completions:
                     results[numbers[index]] = self._read(completion, windows[numbers[index]][1])
         return [results[number] for number in range(len(windows))]

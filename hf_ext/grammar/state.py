@@ -153,6 +153,11 @@ class GrammarState:
             return not self.matcher.compute_ff_bytes().startswith(b" ")
         return piece.startswith(b" ") and self._accepts(piece[1:])
 
+    def may_force(self) -> bool:
+        if not self.bound or self._forced or (self.machine is not None and not self.machine.plain):
+            return True
+        return self.matcher.is_accepting() or bool(self.matcher.compute_ff_bytes())
+
     def fill(self, mask: np.ndarray, ends: EosMasks) -> None:
         """Write the allowed tokens into `mask`, int32 `(ends.words,)`."""
         self._fill(mask, ends)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from hf_ext.api.arguments import Arguments
-from hf_ext.engine.ours import PackedEngine
 from hf_ext.engine.prefix_cache import PrefixCache
+from hf_ext.engine.routes import Router
 from hf_ext.grammar.grammar import needs_source, quoting
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.rows import InputRow
@@ -28,6 +28,7 @@ class Generation:
     memory_advice = "Shorten the prompt, or lower --max-new-tokens."
 
     def __init__(self, model: Any, tokenizer: Any, probe: Any, *, options: dict[str, Any], seed: int | None) -> None:
+        self._model = model
         self._new_arguments = functools.partial(Arguments, model, tokenizer, **options)
         self._arguments, self._probe = self._new_arguments(), probe
         self._seed = secrets.randbits(63) if seed is None else seed
@@ -44,7 +45,7 @@ class Generation:
         requests = [
             dataclasses.replace(request, options=dataclasses.replace(request.options, controls=controls), limit=1)
         ]
-        list(self._arguments.engine(requests).run(requests))
+        list(self._arguments.router(requests).run(requests))
 
     def read(self, rows: list[InputRow]) -> list[list[Request] | str]:
         self._arguments = self._new_arguments()  # the old ones keep every row's own options
@@ -70,12 +71,11 @@ class Generation:
     def run(self, items: list[list[Request]], batch_size: int) -> Iterator[tuple[int, Record]]:
         owned = [(place, request) for place, item in enumerate(items) for request in item]
         requests = [dataclasses.replace(request, index=index) for index, (_, request) in enumerate(owned)]
-        engine, listen = dataclasses.replace(self._arguments.engine(requests), batch_size=batch_size), None
-        if isinstance(engine, PackedEngine):
-            engine.prefix_cache = self._prefixes if len(items) > 1 else None  # a row alone gets all the memory
-            listen = _ignore  # with a listener, rows start in order, and so can be saved soon after they end
+        options = dataclasses.replace(
+            self._arguments.engine_options, batch_size=batch_size, prefix_cache=self._prefixes, in_order=True
+        )
         done: dict[int, dict[int, Completion]] = defaultdict(dict)
-        for index, completion in engine.run(requests, listen):
+        for index, completion in Router(self._model, requests, options).run(requests):
             place = owned[index][0]
             done[place][index] = completion
             if len(done[place]) == len(items[place]):
@@ -117,7 +117,3 @@ def _request(prompt: Any, options: dict[str, Any]) -> dict[str, Any]:
     if isinstance(prompt, dict):
         return prompt | options
     return {"prompt" if isinstance(prompt, str) else "messages": prompt} | options
-
-
-def _ignore(delta: object) -> None:
-    pass

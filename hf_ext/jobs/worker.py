@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 import tempfile
 import warnings
 from collections.abc import Generator, Iterator
@@ -10,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
-import torch
-from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+from accelerate.utils.memory import clear_device_cache
 
+from hf_ext.devices import out_of_memory
 from hf_ext.grammar.errors import GrammarError
 from hf_ext.jobs.downloads import downloaded
 from hf_ext.jobs.flags import in_flags
@@ -23,15 +22,6 @@ from hf_ext.jobs.schedule import RUN_BATCHES
 
 _Item = TypeVar("_Item")
 _DOWNLOADS = 8  # at a time
-
-# Drivers, Triton and the libraries of kernels allocate outside torch, and report a failure in their own words.
-_NO_MEMORY = re.compile(r"out[ _]of[ _](\w+[ _])?memory|ALLOC(ATION)?_FAILED|bad_alloc|not enough memory", re.I)
-
-
-def out_of_memory(error: Exception) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or should_reduce_batch_size(error):
-        return True
-    return isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
 
 
 class Method(Protocol[_Item]):

@@ -69,7 +69,7 @@ class Request:
     def minimum(self) -> int:
         """The fewest new tokens that the caller asked for."""
         settings = self.options.settings
-        return settings["min_new_tokens"] or (settings["min_length"] or 0) - settings.start(len(self.prompt.ids))
+        return settings.min_new_tokens or settings.min_length - settings.start(len(self.prompt.ids))
 
     def noise_rule(self, start: int) -> NoiseRule:
         """The rule for output that begins at index `start` of its row."""

@@ -19,8 +19,8 @@ class Biases:
             self._after[run[:-1]][run[-1]] = self._after[run[:-1]].get(run[-1], 0) + bias
         self._sizes = sorted(set(map(len, self._after)))
 
-    def __bool__(self) -> bool:
-        return bool(self._after)
+    def __len__(self) -> int:
+        return sum(map(len, self._after.values()))
 
     def after(self, tokens: np.ndarray) -> dict[int, float]:
         found: dict[int, float] = {}
@@ -31,6 +31,21 @@ class Biases:
 
 
 @dataclass(frozen=True)
+class Penalties:
+    """OpenAI's: a token's score falls by `presence` once the output has it, and by `frequency` for each time."""
+
+    presence: float = 0.0
+    frequency: float = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self.presence or self.frequency)
+
+    def biases(self, output: np.ndarray) -> dict[int, float]:
+        tokens, counts = np.unique(output if self else output[:0], return_counts=True)
+        return dict(zip(tokens.tolist(), (-self.presence - self.frequency * counts).tolist(), strict=True))
+
+
+@dataclass(frozen=True)
 class Sampling:
     """What transformers' processors would do, in this order. Without `cut_offs`, the choice is greedy."""
 
@@ -38,6 +53,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     penalty_starts: tuple[int, ...] = ()  # for each output, how many tokens of padding the penalty ignores
     biases: Biases = field(default_factory=Biases)
+    penalties: Penalties = Penalties()
     no_repeat_ngram_size: int = 0
     min_length: int = 0  # prompt included
     min_new_tokens: int = 0
@@ -47,11 +63,14 @@ class Sampling:
     @property
     def adjusts_scores(self) -> bool:
         bans = self.no_repeat_ngram_size or self.min_length or self.min_new_tokens
-        return bool(self.early_biases or self.biases or bans or self.repetition_penalty != 1)
+        return bool(self.early_biases or self.biases or self.penalties or bans or self.repetition_penalty != 1)
 
     def biases_after(self, tokens: np.ndarray, start: int, eos_ids: Iterable[int]) -> dict[int, float]:
         """The biases and bans that follow the penalty, for an output that begins at `tokens[start]`."""
         biases, size = self.biases.after(tokens), self.no_repeat_ngram_size
+        if self.penalties:
+            found = self.penalties.biases(tokens[start:])
+            biases = found | {token: found.get(token, 0) + bias for token, bias in biases.items()}
         if len(tokens) < max(self.min_length, start + self.min_new_tokens):
             biases |= dict.fromkeys(eos_ids, -math.inf)
         if 0 < size <= len(tokens):

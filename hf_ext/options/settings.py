@@ -6,8 +6,10 @@ from numbers import Real
 from typing import Any
 
 from transformers import Cache, GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.generation import BaseStreamer
 
 from hf_ext.checks import check_count
+from hf_ext.options.sampling import Penalties
 from hf_ext.options.stops import StopArgument
 from hf_ext.tokens import as_ids, model_eos_ids
 from hf_ext.watermark import GumbelWatermark
@@ -19,6 +21,8 @@ _NO_PLACE = ("return_dict_in_generate", "output_scores", "output_logits", "outpu
 _OTHER_SPELLINGS = {"schema": "grammar=", "max_tokens": "max_new_tokens="}
 # transformers has moved these modes to repositories of code on the hub.
 RETIRED_MODES = ("penalty_alpha", "dola_layers", "force_words_ids", "constraints")
+_PENALTIES = ("presence_penalty", "frequency_penalty")
+_DRAFTING = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 _MODEL_INPUTS = ("inputs", "input_ids", "inputs_embeds", "attention_mask", "decoder_input_ids", "token_healing")
 
 
@@ -37,13 +41,15 @@ class Settings:
         has_stop: bool,
         is_openai: bool,
     ) -> None:
-        self._model = model
+        self.model = model
         self.encoder_decoder: bool = model.config.is_encoder_decoder
         self.context = context_length(model.config.get_text_config())
         config = getattr(given.pop("generation_config", None), "__dict__", {})
         self.kwargs = {name: value for name, value in config.items() if value is not None and name[0] != "_"}
         self.kwargs.pop("transformers_version", None)
         self.kwargs |= given
+        self.adapter = _checked_adapter(model, self.kwargs.pop("adapter_names", None))
+        self.penalties = Penalties(*(_checked_penalty(name, self._take(name)) for name in _PENALTIES))
         # JSON writes 2.0 as 2, which transformers refuses for these.
         self.kwargs |= {name: float(value) for name in _FLOATS if type(value := self.kwargs.get(name)) is int}
         for name in _NO_PLACE:
@@ -114,9 +120,29 @@ class Settings:
                 check_count(name, limit, 1)
         self._turn_off("max_length", None)
 
+        self.min_new_tokens: int = self["min_new_tokens"] or 0
+        self.min_length: int = self["min_length"] or 0
+        self.max_time: float | None = self["max_time"]
+        self.temperature: float | None = self["temperature"]
+        self.is_greedy = not self.do_sample or self["top_k"] == 1
+        self.forces_eos = self["forced_eos_token_id"] is not None
+        self.synced_gpus: bool | None = self["synced_gpus"]
+        self.streamer: BaseStreamer | None = self["streamer"]
+        self.has_own_loop = self["custom_generate"] is not None
+        self.has_assistant = self["assistant_model"] is not None
+        self.has_foreign_assistant = self["assistant_tokenizer"] is not None
+        self.assisted = any(self[name] for name in _DRAFTING)
+
     def __getitem__(self, name: str) -> Any:
-        own = getattr(self._model.generation_config, name, None)
+        """Any of transformers' settings, for the tables that check them all."""
+        own = getattr(self.model.generation_config, name, None)
         return self.kwargs.get(name, _DEFAULT_TOP_K if own is None and name == "top_k" else own)
+
+    def _take(self, name: str) -> Any:
+        """A setting of ours, which transformers would refuse."""
+        value = self[name]
+        self.kwargs.pop(name, None)
+        return value
 
     def _turn_off(self, name: str, off: Any) -> None:
         if self[name]:
@@ -128,12 +154,6 @@ class Settings:
             raise ValueError(f"Got both {ours}= and {name}=. Pass one of them.")
         value, self.kwargs[name] = self[name], None
         return value
-
-    @property
-    def assisted(self) -> bool:
-        return any(
-            self[name] for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
-        )
 
     @property
     def limit_given(self) -> bool:
@@ -158,6 +178,20 @@ class Settings:
         if asked is not None and room < asked:
             warnings.warn(f"The model's context leaves room for only {room} of {asked} new tokens.", stacklevel=2)
         return min(asked or self._default_limit + thinking_budget, room)
+
+
+def _checked_penalty(name: str, value: object) -> float:
+    if value is not None and (not isinstance(value, Real) or isinstance(value, bool) or not -2 <= float(value) <= 2):
+        raise ValueError(f"{name} must be a number from -2 to 2, got {value!r:.80}.")
+    return float(value or 0)
+
+
+def _checked_adapter(model: PreTrainedModel, name: object) -> str | None:
+    known = list(getattr(model, "peft_config", ()))
+    if name is not None and not (known and isinstance(name, str) and name in (*known, "__base__")):
+        advice = f'Name one of {", ".join(known)}, or "__base__" for none.' if known else "Load it with PEFT first."
+        raise ValueError(f"The model has no adapter {name!r:.80}. {advice}")
+    return name
 
 
 def context_length(config: PreTrainedConfig) -> int:

@@ -114,6 +114,11 @@ class Sequence:
         return self._budget is not None and self._machine is not None and bool(self._budget.required(self._machine))
 
     @property
+    def may_force(self) -> bool:
+        """False if the next mask all but surely allows several tokens. It takes far less time than the mask."""
+        return self.forcing or self._steering is not None or (self._grammar is not None and self._grammar.may_force())
+
+    @property
     def watches(self) -> bool:
         """Whether `note_likeliest` has any use for the next step's scores."""
         return self._overruling is not None and self.bound and not (self._machine and self._machine.thinking)

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from hf_ext.api.arguments import Arguments
-from hf_ext.engine.base import Engine
+from hf_ext.engine.routes import Router
 from hf_ext.options.request import Request
 from hf_ext.results import Completion
 from hf_ext.tokens.chats import is_processor
@@ -81,8 +81,8 @@ class GenerationEvalCallback(TrainerCallback):
         self._options = options
         model = self._model()
         with isolated(model, self._tokenizer, trainer.args):
-            engine, requests = self._requests(model, streamer=None)
-            rehearse(engine, requests)
+            router, requests = self._requests(model, streamer=None)
+            rehearse(router, requests)
         self._check_best_metric(requests)
         extend_evaluations(trainer, self._extend)
 
@@ -100,7 +100,7 @@ class GenerationEvalCallback(TrainerCallback):
             raise TypeError(f"The trainer's {type(model).__name__} cannot generate. Train a language model.")
         return model
 
-    def _requests(self, model: Any, **overrides: Any) -> tuple[Engine, list[Request]]:
+    def _requests(self, model: Any, **overrides: Any) -> tuple[Router, list[Request]]:
         options = self._options | overrides
         if getattr(options.get("generation_config"), "use_cache", None) is None:
             options.setdefault("use_cache", True)  # models are often loaded for training with it off
@@ -108,7 +108,7 @@ class GenerationEvalCallback(TrainerCallback):
             raise ValueError("The weights are sharded, so synced_gpus=False would hang. Leave it out.")
         arguments = Arguments(model, self._processing_class, **options)
         requests = arguments.requests(self._asked)
-        return arguments.engine(requests), requests
+        return arguments.router(requests), requests
 
     def _label(self, prefix: str) -> str:
         return f"{prefix}_{self._name}" if self._name else prefix
@@ -130,8 +130,8 @@ class GenerationEvalCallback(TrainerCallback):
         model, label = self._model(), self._label(prefix)
         with isolated(model, self._tokenizer, trainer.args):
             torch.manual_seed(trainer.args.seed)  # the same noise at each evaluation and on every process
-            engine, requests = self._requests(model)
-            completions = run_shared(trainer, engine, requests, self._progress)
+            router, requests = self._requests(model)
+            completions = run_shared(trainer, router, requests, self._progress)
             # One process decides, or a metric with any chance in it could stop some early and not others.
             main = trainer.accelerator.is_main_process
             reported = on_each_process(lambda: self._report(label, requests, completions) if main else [])[0]

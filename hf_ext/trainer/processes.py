@@ -10,7 +10,8 @@ from tqdm.auto import tqdm
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from hf_ext.engine.base import Engine, by_prompt
+from hf_ext.engine.base import by_prompt
+from hf_ext.engine.routes import Router
 from hf_ext.grammar.grammar import schema_of
 from hf_ext.options.request import Request
 from hf_ext.results import Completion
@@ -32,12 +33,12 @@ def needs_same_input(trainer: Any) -> bool:
     return trainer.get_tp_size() > 1
 
 
-def run_shared(trainer: Any, engine: Engine, requests: list[Request], progress: bool | None) -> list[Completion]:
+def run_shared(trainer: Any, router: Router, requests: list[Request], progress: bool | None) -> list[Completion]:
     """Return every completion, in order, on every process."""
-    accelerator, batches = trainer.accelerator, engine.batches(requests)
+    accelerator, batches = trainer.accelerator, router.loop.batches(requests)
     rank, size = (0, 1) if needs_same_input(trainer) else (accelerator.process_index, accelerator.num_processes)
     mine = batches[rank::size]
-    in_step = accelerator.num_processes > 1 and bool(requests[0].options.settings["synced_gpus"])
+    in_step = accelerator.num_processes > 1 and bool(requests[0].options.settings.synced_gpus)
     # Each process holds weights that the others need, so one that runs out of work repeats a prompt.
     fillers = [by_prompt(requests)[0]] * (len(batches[::size]) - len(mine)) if in_step else []
     shown = len(mine) > 1 and not trainer.args.disable_tqdm if progress is None else progress
@@ -46,10 +47,10 @@ def run_shared(trainer: Any, engine: Engine, requests: list[Request], progress: 
         share = [request for batch in mine for request in batch]
         hidden = not (shown and accelerator.is_local_main_process)
         with root_weights(trainer.model), accelerator.autocast():
-            results = (result for batch in (mine if in_step else [share]) for result in engine.run(batch))
+            results = (result for batch in (mine if in_step else [share]) for result in router.run(batch))
             done = dict(iter(tqdm(results, "Generating", len(share), unit="output", leave=False, disable=hidden)))
             for batch in fillers:
-                list(engine.run(batch))
+                list(router.run(batch))
         return done
 
     if size == 1:

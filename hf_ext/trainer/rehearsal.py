@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from hf_ext.devices import input_device
-from hf_ext.engine.base import Engine
+from hf_ext.engine.routes import Router
 from hf_ext.options.request import Request
 
 
@@ -12,9 +12,9 @@ class _ReachedModel(Exception):
     pass
 
 
-def rehearse(engine: Engine, requests: list[Request]) -> None:
+def rehearse(router: Router, requests: list[Request]) -> None:
     """Take each batch up to its first forward pass. By then transformers has checked its own options too."""
-    model = engine.model
+    model = router.model
     if input_device(model).type == "meta":  # generate() reads its inputs' values, and there they have none
         return
     if hasattr(model, "unshard") and "generate" in vars(model):  # FSDP2's hooks on it do not survive an exception
@@ -26,6 +26,6 @@ def rehearse(engine: Engine, requests: list[Request]) -> None:
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_forward_pre_hook(halt, prepend=True))
-        for batch in engine.batches(requests):
+        for batch in router.loop.batches(requests):
             with contextlib.suppress(_ReachedModel):
-                list(engine.run(batch))
+                list(router.loop.run(batch))

@@ -11,7 +11,7 @@ from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 
 from hf_ext.api.arguments import Arguments
-from hf_ext.engine.base import Engine
+from hf_ext.engine.routes import Router
 from hf_ext.extras import import_extra
 from hf_ext.options.request import Request, Seed
 from hf_ext.options.stops import read_stops
@@ -67,7 +67,7 @@ def grpo_rollout(**options: Any) -> Callable[[list[Any], Any], dict[str, Any]]:
             settings = _with_defaults(trainer, {"batch_size": len(prompts) // samples} | options)
             arguments = Arguments(model, trainer.processing_class, num_return_sequences=samples, **settings)
             requests = _as_rollouts(trainer, arguments.requests(prompts[::samples]), samples)
-            completions = _run(trainer, arguments.engine(requests), requests, progress)
+            completions = _run(trainer, arguments.router(requests), requests, progress)
         return _result(trainer, requests, completions)
 
     return rollout
@@ -115,16 +115,16 @@ def _as_rollouts(trainer: Any, requests: list[Request], samples: int) -> list[Re
         settings = options.settings
         if not settings.do_sample or settings.beams > 1 or settings.samples != samples:
             raise ValueError("GRPO needs one sample for each rollout. Leave out do_sample=False, num_beams and n.")
-        if settings["temperature"] != trainer.temperature:
+        if settings.temperature != trainer.temperature:
             raise ValueError(
-                f"Rollouts would be sampled at temperature {settings['temperature']}, and their loss computed at "
+                f"Rollouts would be sampled at temperature {settings.temperature}, and their loss computed at "
                 f"{trainer.temperature}. Set it only as GRPOConfig(temperature=...)."
             )
         if options.watermark is not None and not options.watermark.varies(True):
             raise ValueError("With variety=False a group's rollouts are all alike, and teach nothing. Leave it out.")
         if any(isinstance(processor, Plugin) for processor in settings.processors):
             raise ValueError("A plug-in's forced tokens would stay in the loss. Pass grammar= or thinking_budget=.")
-        if settings.assisted or settings["custom_generate"] is not None:
+        if settings.assisted or settings.has_own_loop:
             raise ValueError("grpo_rollout drafts by itself. Leave out assistants, prompt lookup and custom_generate.")
     seed, accelerator = draw_seed(), trainer.accelerator
     return [
@@ -138,13 +138,13 @@ def _as_rollouts(trainer: Any, requests: list[Request], samples: int) -> list[Re
     ]
 
 
-def _run(trainer: Any, engine: Engine, requests: list[Request], progress: bool | None) -> list[Completion]:
+def _run(trainer: Any, router: Router, requests: list[Request], progress: bool | None) -> list[Completion]:
     batches = [requests]
     if is_sharded(trainer):
         # Each process holds weights that the others need, so one with fewer batches repeats its last.
-        batches = engine.batches(requests)
+        batches = router.loop.batches(requests)
         batches += batches[-1:] * (max(gather_object([len(batches)])) - len(batches))
-    results = (result for batch in batches for result in engine.run(batch))
+    results = (result for batch in batches for result in router.run(batch))
     shown = progress and trainer.accelerator.is_local_main_process
     done = dict(iter(tqdm(results, "Generating", sum(map(len, batches)), False, unit="output", disable=not shown)))
     return [done[request.index] for request in requests]
@@ -160,6 +160,8 @@ def _result(trainer: Any, requests: list[Request], completions: list[Completion]
         if completion.finish_reason != "length" and ids[-1] not in trainer.eos_token_ids and has_room:
             ids.append(trainer.eos_token_ids[0])
             mask.append(0)
+        elif completion.finish_reason == "length" and len(ids) > 1 and ids[-1] in trainer.eos_token_ids:
+            del ids[-1], mask[-1]  # `close_at_limit` has steered it to this EOS, and so it was clipped
     if not any(map(any, masks)):
         warnings.warn(
             "Every token of these rollouts was forced, so they teach nothing. Loosen the grammar, or raise "
