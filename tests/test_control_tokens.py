@@ -77,6 +77,8 @@ def test_every_template(name):
         assert attacked.count(tokenizer.eos_token_id) == clean.count(tokenizer.eos_token_id)
         if len(messages) < 3:  # a result may be written as JSON, with escapes
             expected = text_of(tokenizer, clean).replace("SAID", attack)
+            if name.startswith("smollm3") and len(messages) == 2:  # it takes this switch out of a system message
+                expected = expected.replace(attack, attack.replace("/think", ""), 1)
             assert text_of(tokenizer, attacked).replace("▁", " ") == expected.replace("▁", " ")  # as SentencePiece does
         compared += 1
     assert compared

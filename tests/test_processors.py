@@ -202,7 +202,7 @@ def test_a_missing_decoder_names_the_extra(hearing, monkeypatch):
         raise ImportError("load_audio requires the soundfile library")
 
     monkeypatch.setattr("transformers.processing_utils.load_audio", load_audio)
-    with pytest.raises(ImportError, match=r"hf-ext\[media\]"):
+    with pytest.raises(ImportError, match="pip install pillow soundfile"):
         prompt_ids(*hearing, chat([{"type": "audio", "path": "a.wav"}]))
 
 

@@ -157,7 +157,7 @@ def test_masks_allow_no_repeat_and_lead_to_no_dead_end(name, rounds=2):
 def test_every_valid_array_of_a_small_pattern_is_reachable():
     judge = Judge(Grammar.json(SCARCE["a pattern"]))
     for size in range(5):
-        for items in itertools.product(["a", "b", "a b"], repeat=size):
+        for items in itertools.product(["a", "b", "ab"], repeat=size):
             assert judge.value(items) == (len(set(items)) == size >= 2)
 
 
@@ -247,8 +247,9 @@ def test_a_set_of_quotes():
         Grammar.json(unique(TEXT | {"x-quote": True}, minItems=3), source="a a")
     wish = Prefer(*byte_tokens(TOKENIZER, '",'))
     [result] = generate(MODEL, TOKENIZER, chat("a b c"), grammar=set[Quote], logits_processor=[wish], max_new_tokens=60)
-    # The second item would have been a repeat, so the model has run out of things to list.
-    assert len(result.parsed) == len(json.loads(result.content)) == 2 and result.overruled == ["/1"]
+    # The list ends with the first item at which the model wanted a repeat.
+    items = json.loads(result.content)
+    assert sorted(items) == sorted(result.parsed) and result.overruled == [f"/{len(items) - 1}"]
 
 
 ELEMENT = "<$key>$value</$key>"

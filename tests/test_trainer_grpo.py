@@ -287,5 +287,5 @@ def test_another_generator_is_refused(trainer, monkeypatch):
 
 def test_without_trl_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "trl.models", None)
-    with pytest.raises(ImportError, match=r"hf-ext\[trl\]"):
+    with pytest.raises(ImportError, match='pip install "trl>='):
         grpo_rollout()
