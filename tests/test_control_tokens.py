@@ -116,7 +116,8 @@ def test_what_keeps_its_tokens():
 
 def test_a_raw_template_keeps_its_tokens_and_its_cells_stay_text(tmp_path):
     (path := tmp_path / "in.jsonl").write_text(json.dumps({"text": ATTACK}))
-    [row] = InputRows(open_table(str(path)), Prompting(raw=True, template=Template("<|im_start|>{text}")))
+    with open_table(str(path)) as table:
+        [row] = InputRows(table, Prompting(raw=True, template=Template("<|im_start|>{text}")))
     ids = prompt_ids(MODEL, CHATML, row.prompt)
     assert len(controls(CHATML, ids)) == 1 and text_of(CHATML, ids) == f"<|im_start|>{ATTACK}"
 
