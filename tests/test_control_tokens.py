@@ -77,6 +77,8 @@ def test_every_template(name):
         assert attacked.count(tokenizer.eos_token_id) == clean.count(tokenizer.eos_token_id)
         if len(messages) < 3:  # a result may be written as JSON, with escapes
             expected = text_of(tokenizer, clean).replace("SAID", attack)
+            if name.startswith("smollm3") and len(messages) == 2:  # it takes this switch out of a system message
+                expected = expected.replace(attack, attack.replace("/think", ""), 1)
             assert text_of(tokenizer, attacked).replace("▁", " ") == expected.replace("▁", " ")  # as SentencePiece does
         compared += 1
     assert compared
@@ -114,7 +116,8 @@ def test_what_keeps_its_tokens():
 
 def test_a_raw_template_keeps_its_tokens_and_its_cells_stay_text(tmp_path):
     (path := tmp_path / "in.jsonl").write_text(json.dumps({"text": ATTACK}))
-    [row] = InputRows(open_table(str(path)), Prompting(raw=True, template=Template("<|im_start|>{text}")))
+    with open_table(str(path)) as table:
+        [row] = InputRows(table, Prompting(raw=True, template=Template("<|im_start|>{text}")))
     ids = prompt_ids(MODEL, CHATML, row.prompt)
     assert len(controls(CHATML, ids)) == 1 and text_of(CHATML, ids) == f"<|im_start|>{ATTACK}"
 
