@@ -40,7 +40,32 @@ def tiny_config(kind, **overrides):
 
 
 def tiny(model_type, loader=AutoModelForCausalLM, **overrides):
-    config = tiny_config(CONFIG_MAPPING[model_type], **overrides)
+    config = tiny_config(CONFIG_MAPPING[model_type], **HYBRID.get(model_type, {}) | overrides)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return loader.from_config(config).eval()
+
+
+# Each way of attending that we know of. Any other model is packed too, if it passes its trial.
+PACKED = """apertus arcee cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 exaone4 falcon gemma gemma2 gemma3 gemma3_text
+    gemma4 gemma4_text glm4 glm4_moe gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granitemoe llama llama4_text
+    ministral ministral3 mistral mixtral nemotron olmo olmo2 olmo3 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe
+    seed_oss smollm3 stablelm starcoder2""".split()  # noqa: SIM905
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8, "mamba_n_groups": 1}
+HYBRID = {
+    "qwen3_5_text": {},
+    "qwen3_next": {},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], "mamba_d_head": 16, **_MAMBA},
+    "falcon_h1": {"mamba_d_head": 8, **_MAMBA},
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 4,
+        "n_groups": 1,
+        "chunk_size": 8,
+    },
+    "mamba2": {"head_dim": 16, "n_groups": 1, "state_size": 4, "chunk_size": 8},
+}

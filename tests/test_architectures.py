@@ -1,14 +1,10 @@
 """Each architecture gets the fastest route that gives the tokens of transformers' own loop."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
-from architectures import tiny
-from hf_ext.engine.architectures import PACKED
+from architectures import HYBRID, PACKED, tiny
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
-from support import ids_of, passes_of, run, small_tokenizer, tiny_model
+from support import ids_of, run, small_tokenizer, tiny_model
 from transformers import AutoModelForImageTextToText, GenerationMixin, T5Config, T5ForConditionalGeneration
 
 from hf_ext import Grammar, GrammarLogitsProcessor, fast_decode, generate
@@ -16,8 +12,6 @@ from hf_ext import Grammar, GrammarLogitsProcessor, fast_decode, generate
 TOKENIZER = small_tokenizer()
 PROMPTS = ["a", "the work of the licensor and the work of the", "the work of the licensor and the one two"]
 GRAMMARS = [Grammar.regex(r'\{"name": "[a-z]{1,3}", "k": [0-9]'), Grammar.regex("[a-z]{2} and so [0-9]"), None]
-PAGE = (Path(__file__).parents[1] / "docs/performance.md").read_text(encoding="utf-8")
-LISTED = re.findall(r"`(\w+)`", PAGE.split("These model types are packed:")[1].split("\n\n")[0])
 
 
 def complete(model, **options):
@@ -28,21 +22,15 @@ def route_of(model, monkeypatch, **options):
     """Check `fast="auto"` against transformers' loop, and say how it ran."""
     expected, loops, usual = complete(model, fast=False, **options), [], GenerationMixin._sample
     monkeypatch.setattr(GenerationMixin, "_sample", lambda *args, **kwargs: loops.append(1) or usual(*args, **kwargs))
-    with passes_of(model) as shapes:
-        assert complete(model, **options) == expected
-    return "loop" if loops else "packed" if all(rows == 1 for rows, _ in shapes) else "padded"
+    assert complete(model, **options) == expected
+    return "loop" if loops else "packed"
 
 
-def test_the_docs_list_every_packed_architecture():
-    assert set(LISTED) == PACKED
-
-
-@pytest.mark.parametrize("name", LISTED)
+@pytest.mark.parametrize("name", [*PACKED, *HYBRID])
 def test_packed(name, monkeypatch):
     assert route_of(tiny(name), monkeypatch) == "packed"
 
 
-JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 1e4}
 OTHERS = {
     "eager attention": ("llama", {"attn_implementation": "eager"}, "packed"),
@@ -59,12 +47,11 @@ OTHERS = {
     "long RoPE, not reached": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 99}, "packed"),
     "long RoPE, reached": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 20}, "loop"),
     "a swapped cache": ("phi3", {"original_max_position_embeddings": 20}, "loop"),
-    "ALiBi": ("bloom", {}, "padded"),
-    "ALiBi in a packed family": ("falcon", {"alibi": True}, "padded"),
-    "upcast attention": ("gpt2", {"reorder_and_upcast_attn": True, "attn_implementation": "eager"}, "padded"),
-    "chunked attention": ("llama4_text", {}, "padded"),
-    "convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}, "padded"),
-    "state spaces": ("jamba", JAMBA, "padded"),
+    "ALiBi": ("bloom", {}, "loop"),
+    "ALiBi in a packed family": ("falcon", {"alibi": True}, "loop"),
+    "upcast attention": ("gpt2", {"reorder_and_upcast_attn": True, "attn_implementation": "eager"}, "loop"),
+    "a scale that goes by position": ("llama4_text", {"floor_scale": 3, "no_rope_layers": [1, 0]}, "packed"),
+    "a window that the masks ignore": ("llama", {"sliding_window": 20}, "loop"),
     "state in modules": ("recurrent_gemma", {"block_types": ["recurrent", "attention"]}, "loop"),
     **{name: (name, {}, "loop") for name in ("openai-gpt", "xlm", "moshi", "cpmant", "rwkv", "minimax")},
 }
@@ -73,10 +60,11 @@ OTHERS = {
 @pytest.mark.parametrize("case", OTHERS)
 def test_other_models_and_settings(case, monkeypatch):
     name, settings, route = OTHERS[case]
-    assert route_of(tiny(name, **settings), monkeypatch) == route
+    # transformers rescales a whole batch for its longest row. We give each row what it would get alone.
+    assert route_of(tiny(name, **settings), monkeypatch, batch_size=1 if "RoPE" in case else 3) == route
 
 
-@pytest.mark.parametrize(("name", "route"), [("gemma3", "packed"), ("qwen3_5", "padded")])
+@pytest.mark.parametrize(("name", "route"), [("gemma3", "packed"), ("qwen3_5", "packed"), ("qwen3_vl", "packed")])
 def test_a_multimodal_wrapper_on_text(name, route, monkeypatch):
     model = tiny(name, AutoModelForImageTextToText)
     options = {"processors": [GrammarLogitsProcessor(TOKENIZER, GRAMMARS)], "max_new_tokens": 14}
@@ -102,11 +90,13 @@ def test_adapters(config, route, monkeypatch):
     assert route_of(model, monkeypatch) == route
 
 
-def test_attention_that_someone_has_replaced_is_not_packed(monkeypatch):
+def test_attention_that_someone_has_replaced_is_packed_only_if_that_is_right(monkeypatch):
     model = tiny_model(TOKENIZER)
     attention = model.model.layers[0].self_attn
     attention.forward = lambda *args, usual=attention.forward, **kwargs: usual(*args, **kwargs)
-    assert route_of(model, monkeypatch) == "padded"
+    assert route_of(model, monkeypatch) == "packed"
+    attention.forward = lambda usual=attention.forward, **kwargs: (usual(**kwargs)[0].cumsum(1), None)
+    assert route_of(model, monkeypatch) == "loop"
 
 
 def test_a_generate_that_someone_has_wrapped_is_called(monkeypatch):

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, BartConfig, BartForConditionalGen
 from transformers.utils import cached_file
 
 from hf_ext import GrammarError, GumbelWatermark, generate
-from hf_ext.engine.ours import RowEngine
+from hf_ext.engine.routes import Router
 from hf_ext.jobs import loading
 from hf_ext.jobs.records import encode
 from hf_ext.jobs.results import Results
@@ -47,14 +47,14 @@ def watch(monkeypatch):
     """Show a function the prompts and the batch size of each run of the engine, other than the job's own probe."""
 
     def watch(see, probes_too=False):
-        run = RowEngine.run
+        run = Router.run
 
         def watched(self, requests, listen=None):
             if probes_too or requests[0].position:
                 see(small_tokenizer().batch_decode([request.prompt.ids for request in requests]), self.batch_size)
             return run(self, requests, listen)
 
-        monkeypatch.setattr(RowEngine, "run", watched)
+        monkeypatch.setattr(Router, "run", watched)
 
     return watch
 

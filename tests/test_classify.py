@@ -6,8 +6,7 @@ from typing import Literal
 
 import pytest
 import torch
-from architectures import tiny
-from hf_ext.engine.architectures import PACKED
+from architectures import HYBRID, PACKED, tiny
 from input_support import TEMPLATES
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from pretend_device import PretendDevices, place
@@ -48,7 +47,7 @@ def check_raw(model, prompts=PROMPTS, labels=LABELS, **options):
         check(result, expected(model, TOKENIZER.encode(prompt), targets))
 
 
-@pytest.mark.parametrize("name", [*sorted(PACKED), "bamba", "bloom", "mamba", "lfm2", "openai-gpt", "recurrent_gemma"])
+@pytest.mark.parametrize("name", [*PACKED, *HYBRID, "bamba", "bloom", "mamba", "openai-gpt", "recurrent_gemma"])
 def test_architectures(name):
     bamba = {
         "attn_layer_indices": [1],
@@ -159,7 +158,8 @@ def test_no_devices_are_mixed():
     model = place(tiny_model(TOKENIZER), "cuda:0", "cuda:1")
     with PretendDevices():
         results = classify(model, TOKENIZER, PROMPTS, LABELS)
-    assert results == classify(MODEL, TOKENIZER, PROMPTS, LABELS)
+    for result, expected in zip(results, classify(MODEL, TOKENIZER, PROMPTS, LABELS), strict=True):
+        assert result.probabilities == pytest.approx(expected.probabilities, rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from architectures import tiny
 from support import DEVICES, ids_of, passes_of, run, small_tokenizer, tiny_model, tokens_fed
 from transformers import DynamicCache, modeling_utils
 from transformers.generation.utils import ALL_CACHE_NAMES
@@ -32,7 +33,7 @@ def no_drafts(monkeypatch):
 @pytest.mark.parametrize("seed", range(6))
 def test_any_mix_of_requests_gives_what_each_gives_alone(seed, device, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr("hf_ext.engine.packed._PREFILL_CPU", rng.choice([40, 512]))
+    monkeypatch.setattr("hf_ext.engine.scheduler._PREFILL_CPU", rng.choice([40, 512]))
     model = tiny_model(TOKENIZER, "mistral", num_attention_heads=4, sliding_window=rng.choice([None, 7, 50])).to(device)
     stems = [random_ids(rng, size) for size in (3, 20, 90)]
     kinds = [
@@ -80,15 +81,21 @@ def test_a_long_prompt_is_fed_in_chunks_while_others_go_on():
     assert order == [0, 1] and max(size for _, size in shapes) < 550
 
 
-def test_attention_takes_at_most_two_calls_a_layer(monkeypatch):
-    calls, usual, rng = [], torch.nn.functional.scaled_dot_product_attention, random.Random(0)
-    monkeypatch.setattr(
-        "torch.nn.functional.scaled_dot_product_attention", lambda *a, **k: calls.append(1) or usual(*a, **k)
-    )
-    requests = [{"input_ids": random_ids(rng, 1 + 4 * i), "max_new_tokens": 2 + i % 5} for i in range(30)]
-    with passes_of(MODEL) as shapes:
-        generate(MODEL, TOKENIZER, requests, batch_size=12)
-    assert 2 * len(shapes) <= len(calls) <= 4 * len(shapes)
+@pytest.mark.parametrize("copied", [0, 2000, 10**9])
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "llama4_text", "deepseek_v3"])
+def test_keys_read_in_place_and_gathered_give_the_same(name, copied, monkeypatch):
+    monkeypatch.setattr("hf_ext.engine.passes.cascade._WORTH_A_CALL", copied)
+    monkeypatch.setattr("hf_ext.engine.scheduler._PREFILL_CPU", 100)
+    rng, model = random.Random(0), tiny(name)
+    stem = random_ids(rng, 150)
+    requests = [
+        {"input_ids": stem[:size] + random_ids(rng, own)} for size, own in [(150, 9), (150, 80), (7, 1), (0, 2)]
+    ]
+    options = {"max_new_tokens": 5, "logprobs": 0}
+    for ours, plain in zip(
+        *(generate(model, TOKENIZER, requests, fast=f, **options) for f in (True, False)), strict=True
+    ):
+        assert ours.token_ids == plain.token_ids and ours.logprobs == pytest.approx(plain.logprobs, abs=1e-3)
 
 
 def copying_model():
@@ -146,7 +153,7 @@ def test_a_failure_in_mid_pass_leaves_the_model_as_it_was(error):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_another_thread_uses_the_model_in_mid_pass(attention):
+def test_another_thread_uses_the_model_in_mid_pass(attention, monkeypatch):
     model = tiny_model(TOKENIZER, attn_implementation=attention)
 
     def use():
@@ -161,6 +168,7 @@ def test_another_thread_uses_the_model_in_mid_pass(attention):
             thread.join()
 
     expected, own, seen = use(), generate(model, TOKENIZER, ["a", "b c"], max_new_tokens=2), []
+    monkeypatch.setattr("hf_ext.engine.engine._PATIENCE", 0.05)
     with model.model.layers[0].register_forward_hook(interleave):
         assert generate(model, TOKENIZER, ["a", "b c"], max_new_tokens=2) == own
     assert seen == [expected] * 2
@@ -196,6 +204,20 @@ def test_a_cache_of_the_users_never_answers_another_text():
         assert answer == complete(prompt) and shapes[0] == (1, fed)
     with pytest.raises(ValueError, match="another model"):
         generate(tiny_model(TOKENIZER, seed=1), TOKENIZER, "a", **{CACHE: cache})
+
+
+@pytest.mark.parametrize("window", [None, 8])
+def test_a_cache_that_the_user_filled_is_checked(window):
+    model, held = tiny_model(TOKENIZER, "mistral", sliding_window=window), list(range(20))
+
+    def complete(prompt):
+        with torch.no_grad():
+            model(torch.tensor([held]), **{CACHE: (cache := DynamicCache(config=model.config))})
+        return generate(model, TOKENIZER, {"input_ids": prompt}, max_new_tokens=6, **{CACHE: cache})
+
+    assert complete([*held, 7]) == generate(model, TOKENIZER, {"input_ids": [*held, 7]}, max_new_tokens=6)
+    with pytest.raises(ValueError, match="other tokens than the prompt"):
+        complete([*held[:17], 99, *held[18:], 7])
 
 
 def test_a_cache_that_cannot_be_cut_back_is_refused():

@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field
 from support import passes_of, small_tokenizer, tiny_model, tokens_fed
 
 from hf_ext import Quote, Quoted, extract
-from hf_ext.engine.label_scores import scorer_for
+from hf_ext.engine.label_scores import RoutedScorer
 from hf_ext.engine.token_tree import Question
 from hf_ext.extraction.extractor import Extractor
 from hf_ext.extraction.merging import merge
@@ -197,7 +197,7 @@ def test_windows_are_merged():
 )
 def test_the_scorers_agree_with_plain_passes(name, may_pack):
     model, rng = tiny(name), random.Random(0)
-    scorer = scorer_for(model, 99, 4, may_pack)
+    scorer = RoutedScorer(model, 99, 4, may_pack)
     nodes = [scorer.root.then([5, 6, 7, 8, 9, 10, 11])]
     for turn in range(3):
         nodes += [rng.choice(nodes).then(rng.choices(range(4), k=rng.randint(1, 3))) for _ in range(5)]

@@ -46,7 +46,7 @@ def interrupt_detection(mark):
 
 
 def interrupt_generation():
-    with mock.patch("hf_ext.engine.ours.RowEngine.run", side_effect=KeyboardInterrupt):
+    with mock.patch("hf_ext.engine.routes.Router.run", side_effect=KeyboardInterrupt):
         generate(tiny_model(small_tokenizer()), small_tokenizer(), ["Hi"] * 2, watermark=GumbelWatermark(KEY))
 
 

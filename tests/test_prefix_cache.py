@@ -1,7 +1,10 @@
 import contextlib
+import gc
+import weakref
 
 import pytest
 import torch
+from architectures import tiny
 from peft import LoraConfig, get_peft_model
 from support import passes_of, small_tokenizer, tiny_model
 
@@ -15,9 +18,10 @@ def first_pass(model, ids, cache):
     """Check the answer against an uncached one, and return how many of the prompt's tokens were computed."""
     request = {"input_ids": ids, "max_new_tokens": 5, "max_time": 99}  # a clock rules out drafts
     with passes_of(model) as shapes:
-        cached = generate(model, TOKENIZER, request, prefix_cache=cache)
-    assert cached == generate(model, TOKENIZER, request, fast=False)
-    return shapes[0][1]
+        [done] = generate(model, TOKENIZER, request, prefix_cache=cache)
+    assert [done] == generate(model, TOKENIZER, request, fast=False)
+    assert (1, computed := done.prompt_tokens - done.cached_tokens) in shapes[:3]
+    return computed
 
 
 def test_shared_beginnings_are_computed_once():
@@ -39,7 +43,7 @@ def test_the_least_recently_used_tokens_go_first():
     assert first_pass(model, [*SYSTEM, *range(30)], cache) == 30
     assert first_pass(model, list(range(200, 400)), cache) == 200
     assert first_pass(model, list(range(200, 400)), cache) == 100
-    assert {len(tensor) for tensor in cache._prefixes.storage.tensors} == {100}
+    assert [(lane.live, lane.size <= 200) for lane in cache._held.keeper.tree.pool.lanes.values()] == [(100, True)]
 
 
 def train(model, **options):
@@ -48,8 +52,12 @@ def train(model, **options):
     torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.3, **options).step()
 
 
+def layers_of(model):
+    return model.get_base_model().model.layers
+
+
 def steer(model):
-    return model.get_base_model().model.layers[0].register_forward_hook(lambda module, inputs, out: out + 1)
+    return layers_of(model)[0].register_forward_hook(lambda module, inputs, out: out + 1)
 
 
 CHANGES = {
@@ -61,10 +69,12 @@ CHANGES = {
     "no adapter": lambda model: model.disable_adapter(),
     "a scaled adapter": lambda model: [m.scale_layer(3) for m in model.modules() if hasattr(m, "scale_layer")],
     "a steering hook": steer,
+    "a hook on one layer": lambda model: layers_of(model)[0].mlp.up_proj.register_forward_hook(lambda *args: -args[2]),
     "another precision": lambda model: model.double(),
 }
 
 
+@pytest.mark.filterwarnings("ignore:prefix_cache= has no effect on this call. a forward hook")
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_model_gets_no_stale_answer(change):
     config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
@@ -74,6 +84,40 @@ def test_a_changed_model_gets_no_stale_answer(change):
     changed = CHANGES[change](model)
     with changed if hasattr(changed, "__enter__") else contextlib.nullcontext():
         assert first_pass(model, SYSTEM, cache) == 60
+
+
+def test_by_default_it_is_sized_by_memory(monkeypatch):
+    model, cache = tiny_model(TOKENIZER, max_position_embeddings=9000), PrefixCache()
+    prompts = [{"input_ids": [first] * 1500} for first in range(6)]
+
+    def hits():
+        return [
+            done.cached_tokens for done in generate(model, TOKENIZER, prompts, max_new_tokens=1, prefix_cache=cache)
+        ]
+
+    assert [hits(), hits()] == [[0] * 6, [1499] * 6]
+    monkeypatch.setattr("hf_ext.engine.memory.keeper.SMALL_BYTES", 0)
+    monkeypatch.setattr("hf_ext.engine.memory.keeper.free_bytes", lambda _: 3 * 2000 * 256)  # 256 bytes a token
+    hits()
+    assert 1500 < sum(hits()) <= 2000
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "gemma3_text"])
+def test_a_state_or_a_window_is_kept_where_sequences_end_and_part(name):
+    model, cache = tiny(name), PrefixCache()
+    assert [first_pass(model, [*SYSTEM, 1, 2], cache) for _ in range(2)] == [62, 1]
+    [reply] = generate(model, TOKENIZER, {"input_ids": [*SYSTEM, 1, 2]}, max_new_tokens=9, prefix_cache=cache)
+    assert first_pass(model, [*SYSTEM, 1, 2, *reply.token_ids, 6], cache) == 2
+    assert [first_pass(model, [*SYSTEM[:30], last, 8], cache) for last in (3, 4)] == [32, 2]
+
+
+def test_it_keeps_no_model_alive():
+    model, cache = tiny_model(TOKENIZER), PrefixCache()
+    first_pass(model, SYSTEM, cache)
+    layer = weakref.ref(model.model.layers[0].self_attn)
+    del model
+    gc.collect()
+    assert layer() is None
 
 
 def test_another_model_gets_no_stale_answer():

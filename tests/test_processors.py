@@ -26,6 +26,7 @@ from hf_ext import Grammar, GumbelWatermark, PrefixCache, classify, generate, st
 LAYERS = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 RED, BLUE, WIDE = Image.new("RGB", (32, 32), "red"), Image.new("RGB", (32, 32), "blue"), Image.new("RGB", (64, 20))
 LOW, HIGH = (np.sin(np.arange(size) * step).astype(np.float32) for size, step in ((4000, 0.05), (6000, 1.5)))
+pytestmark = pytest.mark.filterwarnings("error:This call asks for hf_ext")
 
 
 def text_config(tokenizer):
@@ -98,7 +99,7 @@ def test_a_mixed_batch_gives_what_each_chat_gives_alone(request, kind, chats):
     model, processor = request.getfixturevalue(kind)
     expected = [alone(model, processor, messages) for messages in chats]
     assert expected[0] != expected[1]
-    assert tokens(model, processor, chats) == expected
+    assert tokens(model, processor, chats, fast=True) == tokens(model, processor, chats, fast=False) == expected
     assert tokens(model, processor, chats[2]) == expected[2:3]
     copies = tokens(model, processor, chats, do_sample=True, top_k=1, num_return_sequences=2)
     assert copies == [ids for ids in expected for _ in range(2)]
@@ -117,13 +118,13 @@ def test_a_placeholder_in_text_is_text(vision, hearing):
         assert tokens(model, processor, chats) == [tokens(model, processor, messages)[0] for messages in chats]
 
 
-def test_images_share_a_forward_pass(vision):
+def test_images_share_a_pass_of_transformers_loop(vision):
     model, processor = vision
     sizes = []
     with model.get_output_embeddings().register_forward_hook(lambda _, __, logits: sizes.append(len(logits))):
-        tokens(model, processor, [about(RED), about(WIDE), about(BLUE)], batch_size=2)
+        tokens(model, processor, [about(RED), about(WIDE), about(BLUE)], batch_size=2, fast=False)
     assert set(sizes) == {2, 1}
-    tokens(model, processor, [about(RED), about(WIDE)])
+    tokens(model, processor, [about(RED), about(WIDE)], fast=False)
     assert processor.tokenizer.backend_tokenizer.padding is None
 
 
@@ -142,11 +143,14 @@ def test_every_way_to_give_an_image(vision, tmp_path):
     assert tokens(*vision, chats) == [alone(*vision, about(RED))] * len(parts)
 
 
-def test_a_prefix_cache_tells_images_apart(vision):
-    cache = PrefixCache()
-    for image in (RED, BLUE):
-        with pytest.warns(UserWarning, match="prefix_cache= has no effect .* images"):
-            assert tokens(*vision, about(image), prefix_cache=cache) == [alone(*vision, about(image))]
+def test_a_prefix_cache_knows_an_image_by_its_content(vision):
+    cache, cached = PrefixCache(), []
+    for messages in (about(RED), about(BLUE), about(RED.copy(), text="Say more.")):
+        [done] = generate(*vision, messages, max_new_tokens=6, prefix_cache=cache)
+        assert done.token_ids == alone(*vision, messages)
+        cached.append(done.cached_tokens)
+    places = np.flatnonzero(np.array(prompt_ids(*vision, about(RED))) == vision[1].image_token_id)
+    assert cached[:2] == [0, places[0]] and cached[2] > places[-1]
 
 
 def test_controls_and_streams(hearing):
@@ -188,7 +192,6 @@ def test_what_would_be_lost_is_refused(vision, hearing):
         (*vision, about(LOW), {}, "takes no audio"),
         (*hearing, about(RED), {}, "takes no image"),
         (*vision, [chat(), about("missing.png")], {}, "rejects prompt 1: .*missing.png"),
-        (*vision, about(RED), {"fast": True}, "images or audio"),
         (*vision, about(RED), {"past_key_values": DynamicCache()}, "cache of yours"),
         (*hearing, about(LOW, HIGH), {"num_beams": 2}, "reorders"),
     ]

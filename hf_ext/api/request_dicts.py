@@ -12,8 +12,8 @@ from hf_ext.prompts import Prompt
 _PROMPTS = ("messages", "prompt", "input_ids")
 _CONTROLS = (
     "grammar watermark stop thinking_budget thinking_lead_in tools tool_choice tool_format reasoning close_at_limit "
-    "parallel_tool_calls chat_template_kwargs seed logprobs top_logprobs show_schema logits_processor stopping_criteria "
-    "presence_penalty frequency_penalty adapter_names"
+    "parallel_tool_calls chat_template_kwargs seed logprobs top_logprobs show_schema logits_processor "
+    "stopping_criteria presence_penalty frequency_penalty adapter_names"
 )
 _OPTIONS = {*_CONTROLS.split(), *(name for name in vars(GenerationConfig()) if name[0] != "_")}
 _WHOLE_CALL = ("batch_size", "fast", "progress", "prefix_cache", "continuous_batching_config")

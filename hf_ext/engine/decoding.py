@@ -58,7 +58,7 @@ class Decoding(Task):
         return self.row.finished
 
     def draft(self, rows: int, size: int) -> list[Pick]:
-        """Its picks in a pass of so many `rows`, and `size` tokens so far. One that ends by the clock takes only one."""
+        """Its picks in a pass of so many `rows`, and `size` tokens so far. With a time limit it takes only one."""
         self._began = self._began or time.monotonic()
         row = self.row
         return [row.pick()] if self._drafter is None or row.rules.timed else self._drafter.draft(row, rows, size)

@@ -99,7 +99,7 @@ class Scheduler:
                 count += 1
         for task in self._running():
             self._place(task)
-        if any([self._clear_up(work) for work in self.works]):
+        if sum(map(self._clear_up, self.works)):
             self.shrink()
 
     def _place(self, task: Task) -> None:
@@ -169,7 +169,7 @@ class Scheduler:
 
     def _make_room(self, count: int) -> bool:
         """Forget cached tokens, or else have the newest tasks wait and be recomputed. False if neither is possible."""
-        if not any([keeper.give_up_half() for keeper in self._keepers]):
+        if not sum(map(Keeper.give_up_half, self._keepers)):
             if (running := len(self._running())) <= 1:
                 return False
             for _ in range(count):
@@ -193,7 +193,7 @@ class Scheduler:
 
     def _start_afresh(self) -> bool:
         """Empty the pool. Return whether a cache had anything in it."""
-        had_some = any([keeper.give_up_half() for keeper in self._keepers])
+        had_some = sum(map(Keeper.give_up_half, self._keepers)) > 0
         for keeper in self._keepers:
             keeper.keep_only(None)
         for work in self.works:

@@ -32,7 +32,7 @@ class Session:
         self._settings, keeper = b"", None
         if trial.changing_hooks and prefix_cache is not None:
             warnings.warn(
-                "prefix_cache= has no effect on this call: a forward hook changes values, in ways that it cannot follow.",
+                "prefix_cache= has no effect on this call: a forward hook changes values, which it cannot follow.",
                 stacklevel=2,
             )
         elif not trial.changing_hooks and (prefix_cache is not None or self.engine.is_busy):

@@ -70,7 +70,7 @@ class Keeper(Holder):
         """Up to so many tokens from the end of the oldest run, or all of it if it cannot be cut there."""
         run = next(iter(self._runs))
         if tokens < len(run.tokens) and self.tree.can_split(run, run.end - tokens):
-            self.tree.split(run, run.end - tokens)
+            self._runs.move_to_end(self.tree.split(run, run.end - tokens), last=False)
         self._release(run)
 
     def _release(self, run: Run) -> None:

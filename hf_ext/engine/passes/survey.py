@@ -32,17 +32,13 @@ class Survey:
         self._packed, self._layout, self.cache = packed, layout, packed.new_cache()
         config = packed.model.config.get_text_config()
         self._kinds = list(getattr(config, "layer_types", None) or ())
-        if set(self._kinds) - _KINDS or (self._kinds and not hasattr(type(config), "layer_types") and self._slides()):
+        if set(self._kinds) - _KINDS:
             raise Unpackable(f"it has layers of the kinds {', '.join(sorted(set(self._kinds)))}")
         self._update, self.cache.update = self.cache.update, self._note_update
         self._returned: list[Any] = []  # by the last update, if no attention has used it yet
         self._last_layer, self._events = -1, 0
         named = ((name, m) for name, m in packed.model.named_modules() if isinstance(vars(m).get("layer_idx"), int))
         self.wrappers: Wrappers = {m: functools.partial(self._note_call, name, m.layer_idx) for name, m in named}
-
-    def _slides(self) -> bool:
-        """A model that has one window for all layers ignores `layer_types`, though its cache does not."""
-        return getattr(self._packed.model.config.get_text_config(), "sliding_window", None) is not None
 
     def _reach(self, layer: int) -> Reach:
         size = getattr(self.cache.layers[layer], "sliding_window", None)
