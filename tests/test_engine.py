@@ -171,7 +171,7 @@ def test_another_thread_uses_the_model_in_mid_pass(attention, monkeypatch):
     monkeypatch.setattr("hf_ext.engine.engine._PATIENCE", 0.05)
     with model.model.layers[0].register_forward_hook(interleave):
         assert generate(model, TOKENIZER, ["a", "b c"], max_new_tokens=2) == own
-    assert seen == [expected] * 2
+    assert seen == [expected] * 3  # the hook is tried on one token first
 
 
 def test_dropout_stays_off_until_the_last_of_two_streams_ends():

@@ -140,7 +140,7 @@ def test_a_layer_holds_what_transformers_would(name, settings, peaks):
     theirs = sum(
         layer.keys.nbytes + layer.values.nbytes for layer in cache.layers if getattr(layer, "keys", None) is not None
     )
-    assert peaks[-1] < 1.9 * theirs  # with room to grow, which in so small a model is 128 entries for each window
+    assert peaks[-1] < 1.9 * theirs  # with room to grow, which for such small windows is mostly the least size
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "lfm2"])

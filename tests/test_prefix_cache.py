@@ -20,7 +20,8 @@ def first_pass(model, ids, cache):
     with passes_of(model) as shapes:
         [done] = generate(model, TOKENIZER, request, prefix_cache=cache)
     assert [done] == generate(model, TOKENIZER, request, fast=False)
-    assert (1, computed := done.prompt_tokens - done.cached_tokens) in shapes[:3]
+    computed = done.prompt_tokens - done.cached_tokens
+    assert (1, computed) in shapes[:3]
     return computed
 
 

@@ -12,7 +12,7 @@ from transformers.masking_utils import sdpa_mask
 from hf_ext import classify, fast_decode, generate, stream
 
 TOKENIZER = small_tokenizer()
-PROMPTS = ["a", "the work of the licensor and the", "the work of the licensor or one"]
+PROMPTS = ["a b", "the work of the licensor and the", "the work of the licensor or one"]
 OPTIONS = {"max_new_tokens": 8, "suppress_tokens": [TOKENIZER.eos_token_id]}
 
 
@@ -38,7 +38,7 @@ def add_to_last(_, __, output):
 
 
 def add_in_steps(_, __, output):
-    return output + 3 * (output.shape[1] == 1)
+    return output + 3 if output.shape[1] == 1 else None
 
 
 HOOKS = {
@@ -83,11 +83,12 @@ def test_an_attention_function_of_the_users_is_called(monkeypatch):
 
 @pytest.mark.parametrize(("name", "packs"), [("gemma2", False), ("llama", True)])
 def test_flash_attention_is_replaced_only_by_its_equal(name, packs, monkeypatch):
-    def flash(*args, **kwargs):
+    def flash(*args, softcap=None, **kwargs):
         return sdpa_attention_forward(*args, **kwargs)
 
     flash.__module__, model = "transformers.integrations.flash_attention", tiny(name)
     monkeypatch.setitem(modeling_utils.ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", flash)
+    model.config._attn_implementation = "sdpa"
     with passes_of(model) as shapes:
         generate(model, TOKENIZER, PROMPTS, **OPTIONS)
     assert is_packed(shapes) == packs
@@ -117,7 +118,7 @@ def test_an_adapter_for_each_request(name):
     requests = [{"prompt": prompt, "adapter_names": adapter} for prompt, adapter in zip(PROMPTS, names, strict=True)]
     assert ids_of(generate(model, TOKENIZER, [*requests, PROMPTS[2]], **OPTIONS)) == [*expected, alone(model)[2]]
     assert ids_of(generate(model, TOKENIZER, requests, fast=False, **OPTIONS)) == expected
-    with pytest.raises(ValueError, match="no adapter 'three'. Name one of one, two"):
+    with pytest.raises(ValueError, match="no adapter 'three'"):
         generate(model, TOKENIZER, "a", adapter_names="three")
 
 

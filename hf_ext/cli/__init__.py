@@ -9,6 +9,7 @@ from typing import Any
 
 import typer
 
+from hf_ext.cli.check import check
 from hf_ext.cli.classify import classify
 from hf_ext.cli.detect import detect
 from hf_ext.cli.export import export
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (extract, generate, classify, export, keygen, detect):
+for command in (extract, generate, classify, export, keygen, detect, check):
     app.command()(command)
 
 

@@ -81,6 +81,7 @@ class Scheduler:
                 self._most_tasks += 1
             if work.is_done:
                 self.remove(work)
+        self.shrink()
 
     def _running(self) -> list[Task]:
         return [task for work in self.works if work.error is None for task in work.running if not task.finished]
@@ -99,8 +100,8 @@ class Scheduler:
                 count += 1
         for task in self._running():
             self._place(task)
-        if sum(map(self._clear_up, self.works)):
-            self.shrink()
+        for work in self.works:
+            self._clear_up(work)
 
     def _place(self, task: Task) -> None:
         """Give it a branch that has its tokens, and has not yet computed the one whose logits it needs."""
@@ -126,12 +127,10 @@ class Scheduler:
             work.left_behind.append(task.branch)
             task.branch = None
 
-    def _clear_up(self, work: Work) -> bool:
-        """Whether there was anything to release."""
+    def _clear_up(self, work: Work) -> None:
         branches, work.left_behind = work.left_behind, []
         for branch in branches:
             self.tree.release(branch.tip, branch)
-        return bool(branches)
 
     def _text_pass(self, tasks: list[Task]) -> None:
         for task in tasks:

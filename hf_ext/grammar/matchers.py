@@ -4,7 +4,7 @@ import functools
 import json
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -170,7 +170,15 @@ def _running_limits() -> LLParserLimits:
 
 
 def new_matcher(vocabulary: Vocabulary, source: str) -> LLMatcher:
-    """Compile a serialised grammar. In its masks, bit `len(vocabulary)` means that the output may end."""
+    """At the start of a serialised grammar. In its masks, bit `len(vocabulary)` means that the output may end."""
+    return vocabulary.derived(_recent_matchers)(source).deep_copy()
+
+
+def _recent_matchers(vocabulary: Vocabulary) -> Callable[[str], LLMatcher]:
+    return functools.lru_cache(maxsize=32)(functools.partial(_compiled, vocabulary))
+
+
+def _compiled(vocabulary: Vocabulary, source: str) -> LLMatcher:
     source = bind_tokens(source, vocabulary)
     matcher = LLMatcher(vocabulary.derived(tokenizer_for), source, log_level=0, limits=_running_limits())
     raise_if_interrupted(matcher.get_error())

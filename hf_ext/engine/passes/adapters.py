@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ def _takes_names(kind: type) -> bool:
 class Adapters:
     """`names` has an adapter for each token, or only None for the model's active one."""
 
-    def __init__(self, model: PreTrainedModel, names: list[str | None], wanted: list[int]) -> None:
+    def __init__(self, model: PreTrainedModel, names: list[str | None], wanted: Sequence[int]) -> None:
         self._only = names[0] if len(set(names)) == 1 else None
         self.wrappers: Wrappers = {}
         if names[0] is not None:

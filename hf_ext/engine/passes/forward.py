@@ -30,8 +30,13 @@ class PackedModel:
         self._is_split, self.cache_name = is_split(model), cache_name(model)
         # A mixture of experts that was set up for training would compute its balancing loss from the mask.
         routes = getattr(model.config.get_text_config(), "output_router_logits", False)
-        self.switches = {"use_cache": True, "return_dict": True} | ({"output_router_logits": False} if routes else {})
-        self.takes_positions = "position_ids" in inspect.signature(type(model).forward).parameters
+        self._switches = {"use_cache": True, "return_dict": True} | ({"output_router_logits": False} if routes else {})
+        accepted = inspect.signature(type(model).forward).parameters
+        self.takes_positions, self._trims_logits = "position_ids" in accepted, "logits_to_keep" in accepted
+
+    def keeping(self, logits: int | list[int] | torch.Tensor) -> dict[str, Any]:
+        """The keywords of a pass that needs only these logits."""
+        return self._switches | ({"logits_to_keep": logits} if self._trims_logits else {})
 
     @functools.cached_property
     def empty_cache(self) -> DynamicCache:
@@ -48,24 +53,27 @@ class PackedModel:
         input_ids, position_ids = send(np.stack([batch.ids(), positions]), self.device)[:, None]
         cache = _PoolCache(batch, families, self)
         names = [run.origin.adapter for run, feed in batch.feeds.items() for _ in range(feed.size)]
-        adapters, recurrent = Adapters(self.model, names, wanted), Wrappers()
+        adapters, recurrent = (
+            Adapters(self.model, names, wanted if self._trims_logits else range(batch.size)),
+            Wrappers(),
+        )
         if layout.recurrent:
             recurrence = Recurrence(batch, self.empty_cache, cache, adapters)
             recurrent = {m: recurrence.wrapper(m) for m in map(self.model.get_submodule, layout.recurrent)}
+        # accelerate moves every tensor among the arguments to the first device. It leaves a list alone.
+        kept = wanted if self._is_split else send(np.array(wanted, np.int64), self.device)
         layers = self.outer, adapters.wrappers, recurrent
         with intercept(cache.attend, *layers), fastest_products(self.model, batch.size), interrupts.allowed():
             logits = self.model(
                 input_ids=input_ids,
                 # transformers passes a mask with four dimensions through, and builds none of its own.
                 attention_mask=torch.zeros(1, 1, 1, 1, device=self.device),
-                # accelerate moves every tensor among the arguments to the first device. It leaves a list alone.
-                logits_to_keep=wanted if self._is_split else send(np.array(wanted, np.int64), self.device),
                 **{self.cache_name: cache} | ({"position_ids": position_ids} if self.takes_positions else {}),
-                **self.switches,
+                **self.keeping(kept),
             ).logits
         if cache.calls != layout.attention_calls:
             raise RuntimeError("This model's attention was replaced during the call. Call again, or pass fast=False.")
-        return logits[0]
+        return logits[0] if self._trims_logits else logits[0, kept]
 
 
 class _PoolCache:

@@ -20,6 +20,7 @@ from hf_ext.engine.passes.interception import Wrappers
 _LIBRARIES = ("accelerate.", "hf_ext.engine.", "peft.", "torch.", "transformers.")
 
 _changing: WeakKeyDictionary[torch.nn.Module, set[int]] = WeakKeyDictionary()  # the ids of each module's such hooks
+_met: WeakKeyDictionary[torch.nn.Module, set[int]] = WeakKeyDictionary()
 _entered: dict[int, float] = {}  # for each thread that is inside a user's hook, since when
 
 
@@ -48,6 +49,14 @@ def changing_hooks(modules: list[torch.nn.Module]) -> frozenset[int]:
     """The hooks of those modules on which one is known to change values."""
     found = ((module, hooks) for module in modules if (hooks := users_hooks(module)))
     return frozenset(hook for module, hooks in found if _changing.get(module, set()) & set(hooks) for hook in hooks)
+
+
+def meet_new_hooks(modules: list[torch.nn.Module]) -> bool:
+    """Whether any of these modules has a hook that was not there the last time."""
+    found = {module: set(hooks) for module in modules if (hooks := users_hooks(module))}
+    is_new = any(not hooks <= _met.get(module, set()) for module, hooks in found.items())
+    _met.update(found)
+    return is_new
 
 
 def bypass(modules: list[torch.nn.Module], kept: frozenset[int] = frozenset()) -> Wrappers:

@@ -79,12 +79,12 @@ def compute_media(packed: PackedModel, batch: Batch) -> None:
 
     cache.update = update
     try:
-        inputs = dict(run.media.inputs) | {packed.cache_name: cache, "use_cache": True, "logits_to_keep": 1}
+        inputs = dict(run.media.inputs) | {packed.cache_name: cache, "use_cache": True}
         inputs = model.prepare_inputs_for_generation(
             inputs.pop("input_ids"), next_sequence_length=feed.size, is_first_iteration=True, **inputs
         )
         with intercept(None, packed.outer, Adapters(model, [run.origin.adapter], [0]).wrappers), interrupts.allowed():
-            model(**inputs | packed.switches)
+            model(**inputs | packed.keeping(1))
     finally:
         del cache.update  # which refers to the cache, and so would keep its tensors until the next collection
     feed.state = {layer: _without_keys(cache.layers[layer], packed, layer) for layer in recurrent} or None

@@ -1,7 +1,7 @@
 """Find out whether a model can be packed by trying it, once, on a few tokens against its own forward pass."""
 
+import contextlib
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, modeling_utils
 
-from hf_ext.devices import autocast_dtype, out_of_memory
+from hf_ext.devices import autocast_dtype, input_device, out_of_memory
 from hf_ext.engine.memory.layout import Layout
 from hf_ext.engine.memory.tree import Branch, Origin, Tree
 from hf_ext.engine.passes import hooks
@@ -47,7 +47,8 @@ _trials: WeakKeyDictionary[PreTrainedModel, dict[torch.dtype | None, Trial]] = W
 def trial_of(model: PreTrainedModel) -> Trial:
     """`model` is in evaluation mode, and has no wrapper."""
     modules = list(model.modules())
-    changing, autocast = hooks.changing_hooks(modules), autocast_dtype(PackedModel(model).device)
+    _try_new_hooks(model, modules)
+    changing, autocast = hooks.changing_hooks(modules), autocast_dtype(input_device(model))
     structure = _structure(model, modules), changing, hooks.has_global_hooks()
     with _lock:
         known = _trials.setdefault(model, {})
@@ -67,6 +68,16 @@ def media_obstacle(model: PreTrainedModel, trial: Trial, prompt: Prompt) -> str 
         if (kinds := frozenset(prompt.media.kinds)) not in trial.media_obstacles:
             trial.media_obstacles[kinds] = _obstacle_in(lambda: _try_media(model, trial, prompt))
         return trial.media_obstacles[kinds]
+
+
+def _try_new_hooks(model: PreTrainedModel, modules: list[torch.nn.Module]) -> None:
+    """A steering hook may act only on passes of one token, and so never show itself in a packed one."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()  # where hooks count passes, and do not steer
+    if hooks.meet_new_hooks([m for m in modules if not isinstance(m, PreTrainedModel) and m not in ends]):
+        with contextlib.suppress(hooks.HookChangesValues), torch.inference_mode(False), torch.no_grad():
+            ids = torch.zeros(1, 1, dtype=torch.long, device=input_device(model))
+            with intercept(None), hooks.watching(modules, hooks.changing_hooks(modules)):
+                model(input_ids=ids, use_cache=False)
 
 
 def _structure(model: PreTrainedModel, modules: list[torch.nn.Module]) -> Hashable:
@@ -98,13 +109,8 @@ def _code_obstacle(model: PreTrainedModel, modules: list[torch.nn.Module]) -> st
         "it has an attention function of your own": attention is not None and not _is_transformers_own(attention),
         "it prepares its own inputs": not _is_transformers_own(type(model).prepare_inputs_for_generation),
         "a forward hook is registered for all modules": hooks.has_global_hooks(),
-        "its forward pass takes no logits_to_keep": "logits_to_keep" not in _parameters(type(model).forward),
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)
-
-
-def _parameters(function: Callable[..., object]) -> list[str]:
-    return list(inspect.signature(function).parameters)
 
 
 def _obstacle_in(attempt: Callable[[], None]) -> str | None:
@@ -151,9 +157,9 @@ def _own_logits(packed: PackedModel, ids: np.ndarray, cache: Any) -> torch.Tenso
     tokens, found = torch.tensor(ids, device=packed.device), []
     positions = torch.arange(ids.shape[1], device=packed.device).expand_as(tokens)
     for part in (slice(0, -1), slice(-1, None)):
-        inputs = {"input_ids": tokens[:, part], packed.cache_name: cache, "logits_to_keep": 1}
+        inputs = {"input_ids": tokens[:, part], packed.cache_name: cache}
         inputs |= {"position_ids": positions[:, part]} if packed.takes_positions else {}
-        found.append(packed.model(**inputs, **packed.switches).logits[:, -1])
+        found.append(packed.model(**inputs, **packed.keeping(1)).logits[:, -1])
     return torch.cat(found)
 
 
@@ -181,10 +187,10 @@ def _feed(packed: PackedModel, tree: Tree, sizes: dict[Branch, int]) -> torch.Te
 
 def _try_media(model: PreTrainedModel, trial: Trial, prompt: Prompt) -> None:
     packed, tree = PackedModel(model, hooks.bypass(list(model.modules()), trial.changing_hooks)), Tree(trial.layout)
-    inputs = prompt_inputs(packed, prompt) | {packed.cache_name: packed.new_cache(), "logits_to_keep": 1}
+    inputs = prompt_inputs(packed, prompt) | {packed.cache_name: packed.new_cache()}
     with intercept(None, packed.outer):
         inputs = model.prepare_inputs_for_generation(is_first_iteration=True, use_cache=True, **inputs)
-        expected = model(**inputs | packed.switches).logits[:, -1]
+        expected = model(**inputs | packed.keeping(1)).logits[:, -1]
     span = media_span(packed, prompt)
     branch = tree.open(Origin(None), np.array(prompt.ids), len(prompt.ids) - 1, span)
     if span.start:

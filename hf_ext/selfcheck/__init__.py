@@ -1,0 +1,1 @@
+"""`hf-ext check`: does hf_ext compute the right thing on this machine?"""
