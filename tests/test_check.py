@@ -14,13 +14,13 @@ CPU = torch.device("cpu")
 
 def test_this_machine():
     result = command("check")
-    assert result.exit_code == 0, result.output
-    assert result.output.count("ok      cpu: ") == 9 and "transformers 5." in result.output
+    assert result.status == 0, result.out
+    assert result.out.count("ok      cpu: ") == 9 and "transformers 5." in result.out
 
 
 def test_a_model_gets_its_route_and_its_speed(tmp_path):
     result = command("check", "--model", save_model(tmp_path))
-    assert result.exit_code == 0 and "route: hf_ext's engine" in result.output and "batch 8: " in result.output
+    assert result.status == 0 and "route: hf_ext's engine" in result.out and "batch 8: " in result.out
     assert "loop, since its attention" in list(report.check_model(tiny("bloom"), small_tokenizer()))[1].text
 
 
@@ -34,7 +34,7 @@ def test_a_fault_fails(monkeypatch):
     assert "tokens differ" in kernels.sampling(CPU)
     monkeypatch.setattr(report, "check_machine", lambda: [report._outcome("one", lambda: 1 / 0)])
     result = command("check")
-    assert result.exit_code == 1 and "FAILED  one: ZeroDivisionError" in result.output
+    assert result.status == 1 and "FAILED  one: ZeroDivisionError" in result.out
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

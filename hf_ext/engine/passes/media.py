@@ -55,7 +55,11 @@ def media_span(packed: PackedModel, prompt: Prompt) -> MediaSpan:
         for leaf in tree_leaves(value):
             is_tensor = isinstance(leaf, torch.Tensor)
             digest.update(repr((name, leaf.shape if is_tensor else leaf)).encode())
-            digest.update(leaf.cpu().reshape(-1).view(torch.uint8).numpy().data if is_tensor else b"")
+            digest.update(
+                leaf.cpu().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy().data
+                if is_tensor
+                else b""
+            )
     return MediaSpan(span.start, span.stop, -1 - (int.from_bytes(digest.digest()) >> 1), shift, inputs)
 
 
