@@ -53,8 +53,8 @@ class Index:
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 class DeviceMode(NamedTuple):

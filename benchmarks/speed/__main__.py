@@ -9,7 +9,9 @@ import drafts
 import end_to_end
 import footprint
 import labels
+import llama_server
 import long_output
+import sharing
 import steps
 import tickets
 import torch
@@ -21,6 +23,10 @@ PARTS = {
     "work": tickets.work_done,
     "same-tokens": tickets.same_tokens,
     "limits": tickets.uneven_limits,
+    "threads": sharing.threads,
+    "hybrid": sharing.hybrid_samples,
+    "long-prompt": sharing.one_long_prompt,
+    "llama.cpp": llama_server.compare,
     "scaling": tickets.scaling,
     "classify": labels.classification,
     "quote": labels.large_source,

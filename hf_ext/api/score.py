@@ -64,7 +64,7 @@ def score(
     hidden = not (len(texts) > batch_size if progress is None else progress)
     with evaluating(model), closing(label_scores(model, asked, batch_size, prefix_cache)) as results:
         done = dict(iter(tqdm(results, total=len(asked), desc="Scoring", unit="text", disable=hidden)))
-    found = [done[position].tolist() if position in done else [] for position in range(len(texts))]
+    found: list[list[float]] = [done[position].tolist() if position in done else [] for position in range(len(texts))]
     if any(logprob != logprob for own in found for logprob in own):
         raise RuntimeError("The model's scores are NaN. Check its dtype.")
     return found

@@ -99,7 +99,7 @@ def _obstacle(model: PreTrainedModel, longest: int, prompt: Prompt | None = None
     if obstacle := model_obstacle(model, False) or (RESCALES if longest > fixed_positions(base) else None):
         return obstacle
     trial = trial_of(base)
-    return trial.obstacle or (None if prompt is None or prompt.media is None else media_obstacle(base, trial, prompt))
+    return trial.obstacle or (None if prompt is None else media_obstacle(base, trial, prompt))
 
 
 def _forks_its_cache(model: PreTrainedModel, longest: int) -> bool:

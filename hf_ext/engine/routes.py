@@ -102,7 +102,7 @@ class Router:
         with evaluating(self.model):
             trial = trial_of(base)
             return [
-                reason or trial.obstacle or (request.prompt.media and media_obstacle(base, trial, request.prompt))
+                reason or trial.obstacle or media_obstacle(base, trial, request.prompt)
                 for reason, request in zip(reasons, requests, strict=True)
             ]
 

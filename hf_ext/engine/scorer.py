@@ -1,6 +1,5 @@
 """Answer questions about given tokens on the engine."""
 
-import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -33,7 +32,7 @@ class EngineScorer:
         """All their sequences have `media`."""
         tasks = [Scoring(n, *chain, media) for n, chain in enumerate(_chains(unanswered(questions)))]
         capacity = _AT_ONCE_RECURRENT if self._tree.layout.recurrent else _AT_ONCE
-        prompts = [functools.partial(list, [task]) for task in tasks]
+        prompts = [[task].copy for task in tasks]
         for _ in self._engine.run(Work(self._context, capacity, prompts, lambda _: ())) if tasks else ():
             pass
 

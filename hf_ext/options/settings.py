@@ -122,7 +122,7 @@ class Settings:
 
         self.min_new_tokens: int = self["min_new_tokens"] or 0
         self.min_length: int = self["min_length"] or 0
-        self.max_time: float | None = self["max_time"]
+        self.max_time = None if self["max_time"] is None else float(self["max_time"])
         self.temperature: float | None = self["temperature"]
         self.is_greedy = not self.do_sample or self["top_k"] == 1
         self.forces_eos = self["forced_eos_token_id"] is not None

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,12 +17,11 @@ class CannotMix(Exception):
 
 def adapted_modules(model: PreTrainedModel) -> list[torch.nn.Module]:
     """Those that take `adapter_names`."""
-    return [module for module in model.modules() if _takes_names(type(module))]
+    return [module for module in model.modules() if _takes_names(module)]
 
 
-@functools.cache
-def _takes_names(kind: type) -> bool:
-    return kind.__module__.startswith("peft.") and inspect.getattr_static(kind, "_check_forward_args", None) is not None
+def _takes_names(module: torch.nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.") and hasattr(type(module), "_check_forward_args")
 
 
 class Adapters:

@@ -44,8 +44,9 @@ class Cascade:
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float | None
     ) -> torch.Tensor:
         """The tensors and the result are `(tokens or entries, heads, size)`."""
-        parts = [_partial(group, *group.inputs(queries, keys, values), scale) for group in self._groups]
-        results = torch.cat([_by_token(result, queries) for result, _ in parts])
+        parts = [_partial(group, group.inputs(queries, keys, values), scale) for group in self._groups]
+        found = [_by_token(result, queries) for result, _ in parts]
+        results = found[0] if len(found) == 1 else torch.cat(found)
         if self._in_order:
             return results
         results = results.index_select(0, self._places)
@@ -64,10 +65,9 @@ def _old_and_new(stretch: Stretch) -> list[Stretch]:
     return [stretch]
 
 
-def _partial(
-    group: Group, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _partial(group: Group, inputs: list[torch.Tensor], scale: float | None) -> tuple[torch.Tensor, torch.Tensor]:
     """The result and its log-sum-exp. Both begin `(rows, key heads, query heads for each, queries)`."""
+    query, key, value = inputs
     rows, heads, count, size = query.shape
     shape = rows, key.shape[1], heads // key.shape[1], count
     if group.is_causal and rows == 1 and count > _MANY_QUERIES:

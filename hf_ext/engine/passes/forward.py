@@ -18,7 +18,7 @@ from hf_ext.engine.passes.attention import Attention
 from hf_ext.engine.passes.batch import Batch, Feed
 from hf_ext.engine.passes.interception import AttentionFunction, Wrappers, intercept
 from hf_ext.engine.passes.keys import Keys, select
-from hf_ext.engine.passes.linear import fastest_products
+from hf_ext.engine.passes.linear import fastest_products, has_hooks
 from hf_ext.engine.passes.recurrent import Recurrence
 
 
@@ -43,6 +43,10 @@ class PackedModel:
         """Never to be written to."""
         return self.new_cache()
 
+    @functools.cached_property
+    def _products(self) -> Wrappers:
+        return fastest_products(self.model)
+
     def new_cache(self) -> DynamicCache:
         return DynamicCache(config=self.model.config.get_text_config(decoder=True))
 
@@ -62,8 +66,9 @@ class PackedModel:
             recurrent = {m: recurrence.wrapper(m) for m in map(self.model.get_submodule, layout.recurrent)}
         # accelerate moves every tensor among the arguments to the first device. It leaves a list alone.
         kept = wanted if self._is_split else send(np.array(wanted, np.int64), self.device)
-        layers = self.outer, adapters.wrappers, recurrent
-        with intercept(cache.attend, *layers), fastest_products(self.model, batch.size), interrupts.allowed():
+        products = {layer: way for layer, way in self._products.items() if not has_hooks(layer)}
+        layers = products, self.outer, adapters.wrappers, recurrent
+        with intercept(cache.attend, *layers), interrupts.allowed():
             logits = self.model(
                 input_ids=input_ids,
                 # transformers passes a mask with four dimensions through, and builds none of its own.
@@ -102,7 +107,7 @@ class _PoolCache:
     def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: Any, **__: Any) -> Any:
         """Return all of the layer's entries in the pool, or if it will expand them, those that the pass sees."""
         reach, self._last_layer = self._layout.reaches[layer], layer
-        new = [_as_attention_would(states)[0].transpose(0, 1) for states in (keys, values)]
+        new = _by_token(keys, values)
         seen = self._attention(reach, layer in self._layout.expanded).keys
         stored = self._batch.tree.pool.lanes[reach].store(layer, seen.written, new)
         if layer in self._layout.expanded:
@@ -119,13 +124,15 @@ class _PoolCache:
         if mask is not None and mask.numel() > 1:
             raise ValueError("its layers make masks of their own")
         self.calls += 1
-        states = [_as_attention_would(each)[0].transpose(0, 1) for each in args[:3]]
+        states = _by_token(*args[:3])
         # Flash and flex attention take no dense mask. The trial has seen to it that plain attention equals them.
         kernel = usual if usual is eager else sdpa_attention_forward
         attention = self._attention(reach, self._last_layer in self._layout.expanded)
         return attention(kernel, module, states, kwargs)[None], None
 
 
-def _as_attention_would(states: torch.Tensor) -> torch.Tensor:
-    dtype = autocast_dtype(states.device)
-    return states if dtype is None or states.dtype == torch.float64 else states.to(dtype)
+def _by_token(*states: torch.Tensor) -> list[torch.Tensor]:
+    """From `(1, heads, tokens, size)` to `(tokens, heads, size)`, in the type that attention would compute in."""
+    found = [each[0].transpose(0, 1) for each in states]
+    dtype = autocast_dtype(found[0].device)
+    return found if dtype is None else [each.to(dtype) for each in found]

@@ -52,9 +52,7 @@ class Survey:
         self._last_layer, self._events = layer, self._events + 1
         return tuple(self._returned)
 
-    def attend(
-        self, usual: AttentionFunction, eager: AttentionFunction, module: torch.nn.Module, *args: Any, **kwargs: Any
-    ) -> Any:
+    def attend(self, usual: AttentionFunction, eager: AttentionFunction, module: Any, *args: Any, **kwargs: Any) -> Any:
         layout, layer = self._layout, self._last_layer
         if not self._returned:  # it shares the keys of an earlier layer of its kind
             kind = self._kinds[module.layer_idx]

@@ -61,7 +61,8 @@ def trial_of(model: PreTrainedModel) -> Trial:
 
 def media_obstacle(model: PreTrainedModel, trial: Trial, prompt: Prompt) -> str | None:
     """The first prompt with each kind of media is tried too."""
-    assert prompt.media is not None
+    if prompt.media is None:
+        return None
     if not 0 < media_range(model, prompt).stop < len(prompt.ids):
         return "its media have no placeholders, or no text after them"
     with _lock:
@@ -167,7 +168,7 @@ def _packed_logits(packed: PackedModel, layout: Layout, ids: np.ndarray) -> torc
     tree, length = Tree(layout), ids.shape[1]
     branches = [tree.open(Origin(None), row[:-1], length - 2) for row in ids]
     _feed(packed, tree, {branches[0]: 2, branches[2]: 3})
-    first = _feed(packed, tree, dict.fromkeys(branches, length))
+    first = _feed(packed, tree, dict.fromkeys(branches, int(length)))
     for branch, row in zip(branches, ids, strict=True):
         tree.extend(branch, row)
     return torch.cat([first, _feed(packed, tree, dict.fromkeys(branches, 1))])

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from hf_ext.grammar.schema.notation import Notation, Quotes
 from hf_ext.grammar.tracking.positions import Position
-from hf_ext.grammar.tracking.values import LONGEST_ESCAPE, Value, reachable_from, read_escape, read_word
+from hf_ext.grammar.tracking.values import LONGEST_ESCAPE, Value, ValueSet, read_escape, read_word
 
 EVERY_BYTE = range(255)
 _BLANK = b" \t\r\n"
@@ -114,7 +114,8 @@ class ValueStart(Cursor):
     def __init__(
         self, syntax: Syntax, holder: Holder, position: Position, key: bytes = b"", rivals: Collection[Value] = ()
     ) -> None:
-        self.syntax, self.holder, self.position, self.key, self.rivals = syntax, holder, position, key, rivals
+        self.syntax, self.holder, self.position, self.key = syntax, holder, position, key
+        self.rivals = ValueSet.of(rivals)
         self.risk, self.keeps, self.contested = holder.risk, holder.keeps, bool(rivals)
 
     def read(self, data: bytes, at: int, repeats: list[int]) -> Step:
@@ -132,14 +133,14 @@ class ValueStart(Cursor):
             return first, at + 1
         if byte in self.syntax.array_closers and isinstance(self.holder, _Array):
             return self.holder.close(at + 1, repeats), at + 1
-        return _Word(self, b"", self.rivals), at
+        return _Word(self, b"", bool(self.rivals)), at
 
     def finish(self, value: Any, end: int, repeats: list[int]) -> Cursor | None:
         return self.holder.add(self.key, value, end, repeats)
 
     @property
     def in_scalar(self) -> bool:
-        return not any(isinstance(rival, tuple | frozenset) for rival in self.rivals)
+        return not self.rivals.has_containers
 
     def contested_bytes(self) -> Iterable[int]:
         return b'" \t\r\n' if self.risk is Risk.REPEAT else EVERY_BYTE
@@ -208,7 +209,7 @@ class _Array(_Container):
         rivals = [rival for rival in self.rivals if rival[index : index + 1] == (value,)]
         parts = (*self.parts, value) if self.start.keeps else ()
         may_recur = unique and self.repeatable.count(value) + 1 < self.start.position.most_repeats(value)
-        seen = self.seen if may_recur else self.seen | {value} if unique else frozenset()
+        seen = self.seen if may_recur else ValueSet.of(self.seen).plus(value) if unique else frozenset()
         array = _Array(self.start, seen, rivals, parts, self.risk, True)
         array.unique, array.repeatable = unique, self.repeatable + (value,) * may_recur
         return _AfterValue(array)
@@ -398,16 +399,16 @@ class BareKey(Cursor):
 class _Word(Cursor):
     """In a number or a constant."""
 
-    __slots__ = ("contested", "risk", "rivals", "start", "text")
+    __slots__ = ("contested", "risk", "start", "text")
 
-    def __init__(self, start: ValueStart, text: bytes, rivals: Collection[Value]) -> None:
-        self.start, self.text, self.rivals, self.risk, self.contested = start, text, rivals, start.risk, bool(rivals)
+    def __init__(self, start: ValueStart, text: bytes, contested: bool) -> None:
+        self.start, self.text, self.risk, self.contested = start, text, start.risk, contested
 
     def read(self, data: bytes, at: int, repeats: list[int]) -> Step:
         end = _WORD.match(data, at).end()  # type: ignore[union-attr]
         if end > at:
             text = self.text + data[at:end]
-            return _Word(self.start, text, self.rivals and reachable_from(text, self.rivals)), end
+            return _Word(self.start, text, self.contested and self.start.rivals.has_one_from(text)), end
         value = read_word(self.text)
         return self.start.astray() if value is None else self.start.finish(value, at, repeats), at
 
@@ -422,7 +423,7 @@ class _Word(Cursor):
 
     @property
     def is_new_word(self) -> bool:
-        return (value := read_word(self.text)) is not None and value not in self.rivals
+        return (value := read_word(self.text)) is not None and value not in self.start.rivals
 
     def contested_bytes(self) -> Iterable[int]:
         return EVERY_BYTE if self.text[:1].isalpha() else b"0123456789.eE+-,]})" + _BLANK

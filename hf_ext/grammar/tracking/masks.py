@@ -6,6 +6,8 @@ import weakref
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from hf_ext.grammar import matchers
 from hf_ext.grammar.tracking.cursors import EVERY_BYTE, Cursor, Risk
 from hf_ext.grammar.tracking.lookahead import MARK, Lookahead
@@ -22,6 +24,13 @@ class _Sorted:
     def __init__(self, vocabulary: Vocabulary, tokens: Iterable[int]) -> None:
         self.tokens = sorted(tokens, key=vocabulary.pieces.__getitem__)
         self.pieces = [vocabulary.pieces[token] for token in self.tokens]
+        ids = np.array(self.tokens, np.int64)
+        self._bytes, self._bits = ids >> 3, (1 << (ids & 7)).astype(np.uint8)
+
+    def allows_any(self, bits: memoryview, start: int, stop: int) -> bool:
+        if stop - start <= 32:
+            return any(bits[token >> 3] >> (token & 7) & 1 for token in self.tokens[start:stop])
+        return bool((np.frombuffer(bits, np.uint8)[self._bytes[start:stop]] & self._bits[start:stop]).any())
 
 
 class TokenTables:
@@ -128,7 +137,7 @@ def _follow_rivals(lookahead: Lookahead, table: _Sorted, bits: memoryview, banne
             if low == stop or not pieces[low].startswith(longer):
                 continue
             high = bisect_left(pieces, text + bytes([byte + 1]), low, stop)
-            if not any(bits[token >> 3] >> (token & 7) & 1 for token in tokens[low:high]):
+            if not table.allows_any(bits, low, high):
                 continue
             after, more = lookahead.step(cursor, longer[-1:])
             if after is None or not lookahead.is_viable(told + more, after, marked=told + more != longer):

@@ -4,10 +4,12 @@ A string is its UTF-8 bytes, an array is a tuple, and an object is a frozenset o
 because to Python `True` is 1.
 """
 
+import bisect
 import functools
 import json
 import math
 import re
+import sys
 from collections.abc import Collection, Hashable
 
 Value = Hashable
@@ -38,26 +40,45 @@ def read_escape(escape: bytes) -> bytes | None:
         return escape[1:]  # such as \'
 
 
-def reachable_from(word: bytes, values: Collection[Value]) -> list[Value]:
-    """Those of `values` that a number or constant which begins with `word` might turn out to be."""
-    if word[:1].isalpha():
-        return [value for value in values if value == word[:1].decode().lower()]
-    whole, places = _MANTISSA.match(word).groups()  # type: ignore[union-attr]
-    digits, negative = (whole + places).lstrip(b"0")[:_SURE_DIGITS].decode(), word.startswith(b"-")
-    underflows = places.startswith(b"0" * 200)
-    return [
-        value
-        for value in values
-        if isinstance(value, int | float)
-        and (
-            (value < 0) == negative and any(spelling.startswith(digits) for spelling in _leading_digits(abs(value)))
-            if value
-            else not digits or underflows
-        )
-    ]
+class ValueSet(frozenset[Value]):
+    """Its numbers and constants are also kept in the order of their spellings, so that a long array stays quick."""
+
+    _words: tuple[str, ...] = ()
+    has_containers = False
+
+    @staticmethod
+    def of(values: Collection[Value]) -> "ValueSet":
+        return values if isinstance(values, ValueSet) else functools.reduce(ValueSet.plus, values, _EMPTY)
+
+    def plus(self, value: Value) -> "ValueSet":
+        larger, words = ValueSet(self | {value}), list(self._words)
+        for word in _spellings(value):
+            bisect.insort(words, word)
+        larger._words, larger.has_containers = tuple(words), self.has_containers or isinstance(value, tuple | frozenset)
+        return larger
+
+    def has_one_from(self, word: bytes) -> bool:
+        """Whether a number or constant which begins with `word` might turn out to be one of these values."""
+        if word[:1].isalpha():
+            return word[:1].decode().lower() in self
+        whole, places = _MANTISSA.match(word).groups()  # type: ignore[union-attr]
+        digits = (whole + places).lstrip(b"0")[:_SURE_DIGITS].decode()
+        start = ("-" if word.startswith(b"-") else "+") + digits
+        at = bisect.bisect_left(self._words, start)
+        may_be_zero = not digits or places.startswith(b"0" * 200)
+        return (may_be_zero and 0 in self) or (at < len(self._words) and self._words[at].startswith(start))
 
 
-@functools.lru_cache(maxsize=4096)
+_EMPTY = ValueSet()
+
+
+def _spellings(value: Value) -> list[str]:
+    if not isinstance(value, int | float) or not value:
+        return []
+    return [("-" if value < 0 else "+") + digits for digits in _leading_digits(abs(value))]
+
+
 def _leading_digits(number: float) -> set[str]:
+    number = min(number, sys.float_info.max)
     nearby = (math.nextafter(number, 0), number, math.nextafter(number, math.inf))
     return {f"{near:.30e}".replace(".", "")[:_SURE_DIGITS] for near in nearby}
