@@ -36,7 +36,7 @@ def test_empty_text_and_two_tokens_are_no_evidence(tokenizer, algorithm):
         assert (empty.score, empty.p_value, empty.log10_p_value, empty.num_scored_tokens) == (0, 1, 0, 0)
         assert empty.too_short and not empty.is_watermarked
     two = mark.detect("Hello there", tokenizer)
-    assert two.num_scored_tokens == 2
+    assert (two.num_scored_tokens, mark.detect(tokenizer.encode("Hello there")).num_scored_tokens) == (0, 2)
     assert two.too_short and not two.is_watermarked
 
 
@@ -68,7 +68,7 @@ def test_token_scores_line_up_with_padded_ids():
     tokenizer, ids = small_tokenizer(), marked()[0]
     mark = GumbelWatermark(KEY)
     padded = mark.detect([tokenizer.pad_token_id] * 3 + ids + [tokenizer.eos_token_id] * 2, tokenizer)
-    assert padded.token_scores == (0, 0, 0, *mark.detect(ids).token_scores, 0, 0)
+    assert padded.token_scores == (0, 0, 0, *mark.detect(ids, tokenizer).token_scores, 0, 0)
 
 
 def test_too_short_tells_little_text_from_no_watermark():

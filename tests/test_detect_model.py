@@ -166,7 +166,7 @@ def test_log10_p_value_outlives_p_value():
 
 @pytest.mark.parametrize("ids", [[], [5, 6], [5, 6, 7, 8, 9]])
 def test_next_to_no_text_is_too_short(ids):
-    found = GumbelWatermark(KEY).detect(ids, small_tokenizer(), model=writer())
+    found = GumbelWatermark(KEY).detect(ids, model=writer())
     assert found.too_short and found.num_scored_tokens == max(len(ids) - 4, 0) and len(found.token_scores) == len(ids)
 
 
@@ -238,7 +238,7 @@ def test_a_judge_with_another_vocabulary_is_an_error(method, tokenizer, model):
 
 def test_a_padded_vocabulary_fits():
     judge = tiny_model(small_tokenizer(), vocab_size=640)
-    assert GumbelWatermark(KEY).detect(PROSE[:200], small_tokenizer(), model=judge).num_scored_tokens > 40
+    assert GumbelWatermark(KEY).detect(PROSE[400:600], small_tokenizer(), model=judge).num_scored_tokens > 40
 
 
 def test_a_tokenizer_with_added_chat_tokens_fits():

@@ -32,7 +32,7 @@ def test_each_passage_is_found_in_its_place(algorithm, judged):
 
 def test_spans_count_padding_in_ids():
     mark, tokenizer, ids = GumbelWatermark(KEY), small_tokenizer(), human_ids()[:300] + marked()[0]
-    [span] = mark.locate(ids)
+    [span] = mark.locate(ids, tokenizer)
     padded = [tokenizer.pad_token_id] * 7 + ids + [tokenizer.pad_token_id] * 90
     assert mark.locate(padded, tokenizer) == [Span(span.start + 7, span.end + 7, span.p_value)]
 

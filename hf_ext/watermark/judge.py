@@ -1,7 +1,6 @@
 """Ask a model which tokens each observed token had to beat, and how likely it was to beat them."""
 
 import inspect
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -70,10 +69,6 @@ def rank_candidates(
     judged = among_rivals(logits)
     # This does not depend on the key, so it needs no correction.
     if len(judged) >= 20 and judged.mean() < 0.2:
-        warnings.warn(
-            "The model predicts almost none of this text, so it was not used. Does it belong with the tokenizer?",
-            stacklevel=5,
-        )
         return None
     temperatures = fit_temperatures(logits)
     shares, log_odds = np.empty((shape[0], shape[1] - 1), np.float32), np.empty(shape[0])

@@ -16,6 +16,7 @@ from hf_ext.watermark.judge import Candidates, without_rivals
 from hf_ext.watermark.key_groups import KeyGroup
 from hf_ext.watermark.null_law import log_lattice_tail
 from hf_ext.watermark.reading import Reading, chunks
+from hf_ext.watermark.surprise import ODDS, Surprise
 
 # These were chosen on other prompts and keys than the benchmark's. They affect power, and never validity.
 TRUST = 0.8  # the share of tokens taken to be marked, which bounds what an edit can cost
@@ -23,7 +24,8 @@ _SHARPNESS = (1.5, 3.0)  # how hard the judge's share cuts V off: without the pr
 _USUAL_NATS = (0.25, 0.45)  # how far a token of ordinary marked prose lowers ln p, likewise
 _UNKNOWN_ODDS = {1.0: 0.5, 0.6: 0.2, 0.3: 0.17, 0.1: 0.1, 0.02: 0.03}  # how often a token has each probability
 
-_LOG_ODDS = np.arange(-4, 8.25, 0.5)  # a level for each and each sharpness; a last one holds tokens without rivals
+_LOG_ODDS = np.arange(-4, 8.25, 0.5)  # a level for each and each sharpness
+_BLIND = len(_LOG_ODDS) * len(_SHARPNESS)  # the level of tokens without rivals; one for each `Surprise` follows it
 _CUTS = np.arange(-8, 8.125, 0.25)  # between the cells of logit V
 _EDGES = special.expit(np.r_[-np.inf, _CUTS, np.inf])
 _CHANCES = np.diff(_EDGES)
@@ -35,8 +37,11 @@ def _densities() -> np.ndarray:
     centres = special.logit((_EDGES[:-1] + _EDGES[1:]) / 2)
     judged = [special.expit(sharpness * (_LOG_ODDS[:, None] - centres)) for sharpness in _SHARPNESS]
     # Without rivals V is 1 - u, and the u of a marked token of probability p has distribution u ** (1 / p).
-    blind = sum(-weight * np.diff((1 - _EDGES) ** (1 / p)) for p, weight in _UNKNOWN_ODDS.items()) / _CHANCES
-    densities = np.vstack([*judged, blind])
+    blind = [
+        sum(-weight * np.diff((1 - _EDGES) ** (1 / p)) for p, weight in odds.items()) / _CHANCES
+        for odds in (_UNKNOWN_ODDS, *(ODDS[kind] for kind in Surprise))
+    ]
+    densities = np.vstack([*judged, *blind])
     return densities / (densities @ _CHANCES)[:, None]
 
 
@@ -84,7 +89,9 @@ class Race:
             without_rivals(reading.ids, self.positions) if candidates is None else candidates.at(self.positions)
         )
         self._judged = ~np.isnan(found.log_odds)
-        self._levels = np.full(len(self.positions), len(_DENSITIES) - 1, np.uint8)
+        self._levels = np.full(len(self.positions), _BLIND, np.uint8)
+        if candidates is None and reading.surprises is not None:
+            self._levels += 1 + reading.surprises[self.positions]
         steps = np.searchsorted(_LOG_ODDS[:-1] + 0.25, found.log_odds[self._judged])
         self._levels[self._judged] = steps + found.prompted * len(_LOG_ODDS)
 

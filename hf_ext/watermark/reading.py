@@ -31,9 +31,11 @@ class Reading:
         ids: The tokens between any padding.
         padding: How many tokens were dropped before and after them.
         contexts: Each token's predecessors, with -1 before the first.
-        positions: The tokens whose context is new, in order. A repeated context would repeat its evidence.
+        positions: The tokens to score, in order. Their contexts are new, as a repeated one would repeat its evidence.
         offsets: For text, each of `ids`' first and past-the-last character.
         pieces: Gives the text of each token, padding included. It can be pickled.
+        scorable: Which of `ids` may be scored, or None for all, as in vLLM.
+        surprises: How much choice the writer seems to have had at each of `ids`, if their text is known.
     """
 
     ids: np.ndarray
@@ -42,6 +44,8 @@ class Reading:
     positions: np.ndarray
     offsets: np.ndarray | None
     pieces: Callable[[], list[str]]
+    scorable: np.ndarray | None = None
+    surprises: np.ndarray | None = None
 
     @property
     def markable(self) -> np.ndarray:
@@ -52,7 +56,12 @@ class Reading:
         if width == self.contexts.shape[1]:
             return self
         contexts = _contexts(self.ids, width)
-        return replace(self, contexts=contexts, positions=_first_of_each(contexts))
+        wider = replace(self, contexts=contexts, positions=_first_of_each(contexts))
+        return wider if self.scorable is None else wider.only(self.scorable)
+
+    def only(self, scorable: np.ndarray) -> Self:
+        """Score only these tokens, and only where they can have been marked."""
+        return replace(self, positions=self.markable[scorable[self.markable]], scorable=scorable)
 
     def place(self, start: int, end: int) -> tuple[int, int]:
         """Where `ids[start:end]` lies in the input: in characters for text, in tokens for ids."""

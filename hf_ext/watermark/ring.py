@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from hf_ext.tokens.chats import tokenizer_of
-from hf_ext.watermark.detection import Detection, detect, locate
+from hf_ext.watermark.detection import THRESHOLD, Detection, detect, locate
 from hf_ext.watermark.key_groups import Label, group_keys
 from hf_ext.watermark.mark import GumbelWatermark, scheme_of
 from hf_ext.watermark.spans import Span
@@ -56,13 +56,13 @@ class KeyRing:
         *,
         model: Any = None,
         prompt: Any = None,
-        p_value_threshold: float = 0.01,
+        p_value_threshold: float = THRESHOLD,
     ) -> Detection:
         """As `GumbelWatermark.detect`. The result is that of the best key, with its `label` if the mark is found."""
         return detect(self._groups, text_or_ids, tokenizer_of(tokenizer), model, prompt, p_value_threshold)
 
     def locate(
-        self, text_or_ids: Any, tokenizer: Any = None, *, model: Any = None, p_value_threshold: float = 0.01
+        self, text_or_ids: Any, tokenizer: Any = None, *, model: Any = None, p_value_threshold: float = THRESHOLD
     ) -> list[Span]:
         """As `GumbelWatermark.locate`. Each span has its own `label`."""
         return locate(self._groups, text_or_ids, tokenizer_of(tokenizer), model, p_value_threshold)

@@ -7,6 +7,7 @@ fewer starts and is smaller still, so the bound holds however the spans were cho
 search.
 """
 
+import bisect
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -45,6 +46,19 @@ class Span:
     end: int
     p_value: float
     label: Label | None = None
+
+
+def strongest(spans: list[Span]) -> list[Span]:
+    """Disjoint spans in order. Where the spans of several readings overlap, the lowest p-value wins.
+
+    A longer span claims more, so it must be stronger by the square of the lengths' ratio.
+    """
+    kept: list[Span] = []
+    for span in sorted(spans, key=lambda span: span.p_value * (span.end - span.start) ** 2):
+        at = bisect.bisect(kept, span.start, key=lambda other: other.end)
+        if span.start < span.end and (at == len(kept) or span.end <= kept[at].start):
+            kept.insert(at, span)
+    return kept
 
 
 def may_hold_span(densities: np.ndarray, threshold: float, places: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""vLLM's score, which needs no model: the sum of -ln(1 - u) over the tokens' keyed uniforms."""
+"""vLLM's score, for ids whose text is not known: the sum of -ln(1 - u) over the tokens' keyed uniforms."""
 
 import numpy as np
 
