@@ -112,6 +112,14 @@ def running() -> Running | None:
     return None
 
 
+def processors_left_behind() -> list[Any]:
+    """The `logits_processor=` of a `generate()` in this thread that is handing its prompts to continuous batching."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code is _GENERATE)
+    names = next((frame.f_locals for frame in frames), {})
+    is_paged = names.get("kwargs", {}).get("cache_implementation") == "paged"
+    return list(names.get("logits_processor") or ()) if is_paged else []
+
+
 def saving_training_arguments() -> bool:
     """Whether this thread is in `torch.save(training_arguments)`, as a `Trainer` is at each checkpoint."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))

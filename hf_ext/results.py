@@ -116,6 +116,8 @@ class Completion:
         quotes: Where each `Quote` stands in its source, as `(start, end)` in characters, by JSON pointer.
         overruled: The JSON pointers of the values that a bound cut short or forced, or that were ended as runaways.
             They fit the schema, but they are not what the model wanted to write.
+        watermarked: Whether the answer carries enough of the watermark for `detect` to find it, with no model and at
+            the default threshold. `None` without a watermark.
         prompt_tokens: The number of tokens in the prompt.
         cached_tokens: How many of them a `PrefixCache` or another output had already computed.
 
@@ -143,6 +145,7 @@ class Completion:
     overruled: list[str] = field(default_factory=list, repr=False)
     prompt_tokens: int = field(default=0, repr=False, compare=False)
     cached_tokens: int = field(default=0, repr=False, compare=False)
+    watermarked: bool | None = field(default=None, repr=False)
     _source: str = field(default="", repr=False, compare=False, kw_only=True)  # of the quotes
     # The answer with its calls as text, where the chat template would not render `tool_calls`.
     _verbatim: str | None = field(default=None, repr=False, compare=False, kw_only=True)
@@ -160,6 +163,7 @@ class Completion:
         calls = [(call.name, call.arguments) for call in self.tool_calls]
         notes = [f"{len(self.token_ids)} tokens", ending, verdict]
         notes += [f"overruled: {pointer or 'the value'}" for pointer in self.overruled]
+        notes.append({None: None, True: "watermarked", False: "too little watermark to find"}[self.watermarked])
         if self.confidence:
             pointer = min(self.confidence, key=self.confidence.__getitem__)
             notes.append(f"least sure of {pointer or 'the value'}: {self.confidence[pointer]:.0%}")

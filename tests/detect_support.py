@@ -24,7 +24,7 @@ def writer(seed=0):
 
 @functools.cache
 def marked(algorithm="gumbel", rows=8, length=150):
-    """Rows of ids that `writer` marked with `KEY`."""
+    """Rows of ids that `writer` marked with `KEY`, from their fifth token on."""
     torch.manual_seed(1)
     prompts = torch.arange(300, 300 + rows)[:, None]
     output = writer().generate(
@@ -34,7 +34,7 @@ def marked(algorithm="gumbel", rows=8, length=150):
         temperature=0.7,
         max_new_tokens=length,
         suppress_tokens=small_tokenizer().all_special_ids,
-        watermarking_config=GumbelWatermark(KEY, algorithm),
+        watermarking_config=GumbelWatermark(KEY, algorithm, variety=False),
     )
     return output[:, 1:].tolist()
 

@@ -236,13 +236,14 @@ def test_each_rows_key_is_derived_from_its_label(job):
     assert_refused(job(*flags), "different --key-column")
 
 
-def test_equal_prompts_under_a_watermark_vary_when_asked_to(job):
+def test_equal_prompts_under_a_watermark_vary(job):
     write_rows([{"prompt": "Hi"}] * 6)
     flags = "--key-file", "key", "--regex", "abcdefgh[a-z]{3}", "--max-new-tokens", 12, *SAMPLED
-    job(*flags, "--output", "same")
-    job(*flags, "--variety")
-    assert len(set(contents("same"))) == 1 and len(set(contents())) == 6
-    assert_refused(job(*flags), "different --variety")
+    job(*flags, "--no-variety", "--output", "same")
+    job(*flags, "--variety", "--output", "varied")
+    job(*flags)
+    assert len(set(contents("same"))) == 1 and len(set(contents())) == 6 and contents() == contents("varied")
+    assert_refused(job(*flags, "--no-variety"), "different --no-variety")
 
 
 def test_resuming_from_any_cut_gives_the_uninterrupted_file(job, watch):

@@ -330,6 +330,10 @@ def test_continuous_batching_is_refused():
     for plugin in Setup(PLUG_INS["all"], "cpu").processors:
         with pytest.raises(ValueError, match="Continuous batching"):
             plugin(torch.tensor([1, 2]), torch.zeros(2, len(TOKENIZER)))
+        with pytest.raises(ValueError, match=f"would drop the {type(plugin).__name__}"):
+            model.generate(torch.tensor([[1, 2]]), logits_processor=[plugin], cache_implementation="paged")
+        with pytest.raises(ValueError, match="would drop"):
+            model.generate_batch([[1, 2]], logits_processor=[plugin])
     with pytest.raises(ValueError, match="paged"):
         hf_ext.generate(model, TOKENIZER, "Hi", watermark=MARK, cache_implementation="paged")
 

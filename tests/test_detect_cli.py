@@ -5,6 +5,7 @@ import json
 import sys
 
 import pytest
+from cli_support import command, read_records, write_rows
 from detect_support import KEY, PROSE, marked, writer
 from support import small_tokenizer
 
@@ -29,13 +30,26 @@ def passage():
     return written_with(GumbelWatermark(KEY))
 
 
+@pytest.fixture(scope="module")
+def job_files(folder):
+    """A job whose input has a column named as the answers' is, and its exports."""
+    write_rows([{"prompt": f"Say {n}", "content": PROSE[400 * n :][:300]} for n in range(3)], folder / "in.jsonl")
+    source = "--input", folder / "in.jsonl"
+    flags = "--key-file", folder / "key", "--regex", '=[!#%&<>?^~,"]{90}', "--temperature", 3, "--seed", 0
+    assert command("generate", "--model", folder, *source, "--output", folder / "out.jsonl", *flags).status == 0
+    for suffix in ("csv", "tsv", "xlsx", "parquet"):
+        assert command("export", folder / "out.jsonl", *source, "--output", folder / f"out.{suffix}").status == 0
+    return folder
+
+
 def written_with(mark):
     """Marked text of several lines, in words that tokenize back to themselves."""
     tokenizer = small_tokenizer()
     words = [word for word in sorted(set(PROSE.split())) if word.isalpha() and len(tokenizer.encode(f" {word}")) == 1]
     text = "the"
     for count in range(1, 61):
-        text = max((f"{text} {word}" for word in words[count % 4 :: 4]), key=lambda x: mark.detect(x, tokenizer).score)
+        longer = (f"{text} {word}" for word in words[count % 4 :: 4])
+        text = max(longer, key=lambda x: mark.detect(tokenizer.encode(x)).score)
         text += "\n" * (count % 6 == 0)
     return text
 
@@ -123,6 +137,32 @@ def test_html_is_a_page_of_escaped_text(run, tmp_path, passage, mode):
 def test_mistakes_get_one_line(run, arguments, stdin, message):
     [line] = run(*arguments, stdin=stdin, status=1).splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv", "out.tsv", "out.xlsx", "out.parquet"])
+def test_a_jobs_answers_are_found_in_its_results_and_tables(run, job_files, name):
+    whole, *rows = map(json.loads, run("--json", job_files / name).splitlines())
+    records, first = read_records(job_files / "out.jsonl"), 1 if name in ("out.jsonl", "out.parquet") else 2
+    alone = [GumbelWatermark(KEY).detect(record["content"], small_tokenizer()) for record in records]
+    assert whole["is_watermarked"] and "row" not in whole
+    assert [(row["row"], row["p_value"]) for row in rows] == [(n, x.p_value) for n, x in enumerate(alone, first)]
+    assert [row["is_watermarked"] for row in rows] == [record["watermarked"] for record in records] == [True] * 3
+
+
+def test_a_tables_column_may_be_named(run, job_files):
+    lines = run("--column", "Content", job_files / "out.xlsx").splitlines()  # the input's own
+    assert len(lines) == 4 and "out.xlsx, row 2: " in lines[1] and not any("Watermarked" in line for line in lines)
+    assert "has no column 'answer'" in run("--column", "answer", job_files / "out.csv", status=1)
+    assert [json.loads(line)["row"] for line in run("--locate", "--json", job_files / "out.csv").splitlines()] == [
+        2,
+        3,
+        4,
+    ]
+
+
+def test_a_csv_file_that_a_model_wrote_is_one_text(run, tmp_path, passage):
+    (tmp_path / "answer.csv").write_text(passage)
+    assert run("answer.csv").count("\n") == 1 and "Watermarked" in run("answer.csv")
 
 
 def test_several_key_files(run, folder, tmp_path, passage):

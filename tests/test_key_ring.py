@@ -17,7 +17,7 @@ from hf_ext import GumbelWatermark, KeyRing, generate
 from hf_ext.watermark.spans import may_hold_span, search
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model predicts almost none")
-MASTER = GumbelWatermark(9876543210123456789)
+MASTER = GumbelWatermark(9876543210123456789, variety=False)  # so that a short passage is marked throughout
 MARKS = {f"c{number}": MASTER.derive(f"c{number}") for number in range(500)}
 RING = KeyRing(MARKS)
 

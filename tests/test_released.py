@@ -20,7 +20,8 @@ SCHEMA = {
     "required": ["city", "is_capital"],
     "additionalProperties": False,
 }
-MARKED = {"watermark": GumbelWatermark(42), "temperature": 0.9, "top_p": 0.95}
+# That release marked a single sample from its fifth token on.
+MARKED = {"watermark": GumbelWatermark(42, variety=False), "temperature": 0.9, "top_p": 0.95}
 CASES = {
     "greedy": {},
     "greedy with a penalty": {"repetition_penalty": 1.5, "min_new_tokens": 8},
@@ -28,7 +29,7 @@ CASES = {
     "closed at the limit": {"grammar": {"type": "array", "items": SCHEMA, "minItems": 1}, "close_at_limit": True},
     "watermarked": MARKED,
     "watermarked in batches": MARKED | {"batch_size": 2, "stop": " the"},
-    "two keys": {"watermark": GumbelWatermark(42, "dual_key_gumbel", alpha=0.4), "top_k": 0},
+    "two keys": {"watermark": GumbelWatermark(42, "dual_key_gumbel", alpha=0.4, variety=False), "top_k": 0},
     "every control": MARKED | {"grammar": SCHEMA, "reasoning": "think", "thinking_budget": 4, "stop": "false"},
 }
 
@@ -71,6 +72,16 @@ def test_tokens_of_plug_ins(fixed_model, tokenizer, loop):
 @pytest.mark.parametrize("case", ["greedy under grammars", "watermarked"])
 def test_tokens_of_a_real_model(real_model, tokenizer, case):
     assert tokens_of(real_model, tokenizer, case) == released(f"SmolLM2, {case}")
+
+
+def test_marked_text_stays_detectable(tokenizer):
+    for ids in released("watermarked"):
+        assert GumbelWatermark(42).detect(ids, tokenizer).is_watermarked
+    assert (
+        GumbelWatermark(42)
+        .detect("\n\n".join(tokenizer.batch_decode(released("watermarked"))), tokenizer)
+        .is_watermarked
+    )
 
 
 @pytest.mark.parametrize("name", ["in.jsonl", "in.csv"])

@@ -129,7 +129,7 @@ def test_the_three_kinds_of_prompt_and_overriding_the_call():
     prompts = [{"messages": chat()}, {"prompt": text}, {"input_ids": torch.tensor(TOKENIZER.encode(text))}]
     greedy = generate(MODEL, TOKENIZER, chat(), max_new_tokens=6)
     assert generate(MODEL, TOKENIZER, prompts, max_new_tokens=6) == greedy * 3
-    call = {"grammar": Grammar.regex("x"), "watermark": MARKS[0], "stop_strings": list("aeiou"), "max_length": 99}
+    call = {"grammar": Grammar.regex("x"), "stop_strings": list("aeiou"), "max_length": 99}
     own = {"messages": chat(), "grammar": None, "watermark": None, "temperature": 0, "stop": None, "max_new_tokens": 6}
     call |= {"tools": [TOOL], "tool_choice": "required", "tool_format": "hermes"}
     assert generate(MODEL, TOKENIZER, [own | {"tools": None}], **call) == greedy

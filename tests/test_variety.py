@@ -2,17 +2,13 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 from support import ids_of, passes_of, run, small_tokenizer, tiny_model
 from test_requests import ROUTES
-from transformers import T5Config, T5ForConditionalGeneration
 
 from hf_ext import Grammar, GrammarLogitsProcessor, GumbelLogitsProcessor, GumbelWatermark, fast_decode, generate
-from hf_ext.api.repeats import _digest
 from hf_ext.kernels.reference import context_streams, uniforms
-from hf_ext.prompts.media import Media
 from hf_ext.watermark.variety import OPENING_NATS
 
 TOKENIZER = small_tokenizer()
@@ -98,50 +94,33 @@ def test_drafts_change_no_token(seed):
     assert max(size for _, size in shapes[1:]) > 1
 
 
-def test_auto_leaves_single_samples_alone():
-    prompts, options = ["a", "b c", "a", "d"], {"grammar": FORCED, "seed": 3, **COLD}
-    auto, on, off = (ids_of(generate(MODEL, TOKENIZER, prompts, watermark=m, **options)) for m in (AUTO, ON, OFF))
-    assert auto == [on[0], off[1], on[2], off[3]] and all(a != b for a, b in zip(on, off, strict=True))
-    two_keys = [{"prompt": "a", "watermark": mark} for mark in (AUTO, AUTO.derive("other"))]
-    assert generate(MODEL, TOKENIZER, two_keys, **options)[0].token_ids == off[0]
+@pytest.mark.parametrize("route", ["generate", "plug-in", "fast_decode"])
+def test_separate_calls_vary_with_their_seeds(route):
+    grammar = Grammar.regex("Zqx#7 [a-z ]{60}")
 
-    def plug_in(mark, loop):
+    def sample(mark, seed):
+        if route == "generate":
+            return generate(MODEL, TOKENIZER, "a", watermark=mark, grammar=grammar, seed=seed, **COLD)[0].token_ids
+        torch.manual_seed(seed)
+        processors = [GrammarLogitsProcessor(TOKENIZER, grammar), GumbelLogitsProcessor(mark)]
+        loop = fast_decode if route == "fast_decode" else None
+        return run(MODEL, TOKENIZER, "a", processors=processors, custom_generate=loop, **COLD)[0]
+
+    assert distinct(sample(AUTO, seed) for seed in (0, 1, 2, 3, 0)) == 4
+    assert distinct(sample(OFF, seed) for seed in range(3)) == 1
+
+
+def test_an_output_that_has_begun_gets_no_second_opening():
+    def continued(mark):
         torch.manual_seed(0)
-        processors = [GrammarLogitsProcessor(TOKENIZER, FORCED), GumbelLogitsProcessor(mark)]
-        return run(MODEL, TOKENIZER, prompts, processors=processors, custom_generate=loop, **COLD)
+        processors = [GumbelLogitsProcessor(mark, prompt_length=1)]
+        return run(MODEL, TOKENIZER, "the work of a b c d", processors=processors, **COLD)
 
-    on, off = plug_in(ON, None), plug_in(OFF, None)
-    assert plug_in(AUTO, None) == plug_in(AUTO, fast_decode) == [on[0], off[1], on[2], off[3]] != off
-
-
-@pytest.mark.parametrize("kind", ["embeddings", "encoder", "encoded"])
-def test_prompts_that_the_ids_do_not_show(kind):
-    ids = torch.tensor([[5, 6], [7, 8], [5, 6]])
-    model, inputs = MODEL, {"inputs_embeds": MODEL.get_input_embeddings()(ids).detach()}
-    if kind != "embeddings":
-        sizes = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_layers": 1, "num_heads": 2, "vocab_size": 50}
-        model = T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0, eos_token_id=None)).eval()
-        inputs = {"input_ids": ids} if kind == "encoder" else {"encoder_outputs": model.encoder(ids)}
-
-    def rows(mark):
-        torch.manual_seed(0)
-        return model.generate(**inputs, watermarking_config=mark, **COLD).tolist()
-
-    on, off = rows(ON), rows(OFF)
-    assert rows(AUTO) == [on[0], off[1], on[2]] and on[1] != off[1]
+    with pytest.warns(UserWarning, match="opening afresh"):
+        assert continued(AUTO) == continued(OFF) != continued(ON)
 
 
-def test_images_tell_prompts_apart():
-    def digest(image):
-        return _digest(Media(None, [{"role": "user", "content": [{"type": "image", "image": image}]}], {}))
-
-    big = np.zeros((99, 99, 3))
-    other = big.copy()
-    other[50, 50] = 1
-    assert digest(big) == digest(big.copy()) != digest(other) and digest("a.png") != digest("b.png")
-
-
-@pytest.mark.parametrize(("mark", "rows"), [(ON, 1), (AUTO, 3)])
+@pytest.mark.parametrize(("mark", "rows"), [(ON, 1), (AUTO, 1), (AUTO, 3)])
 def test_a_users_own_loop_may_be_rerun_and_move_its_rows(mark, rows):
     processor, scores = GumbelLogitsProcessor(mark, prompt_length=1), torch.zeros(3)
     outputs = []

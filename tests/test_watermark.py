@@ -60,7 +60,7 @@ def test_both_routes_and_all_modes_give_the_same_tokens(model, algorithm, mode):
 def test_the_pick_comes_after_temperature_and_truncation(model):
     inputs = TOKENIZER("the work", return_tensors="pt")
     settings = {"do_sample": True, "temperature": 0.6, "top_k": 9, "max_new_tokens": 30, "output_logits": True}
-    processors = [GumbelLogitsProcessor(GumbelWatermark(KEY, context_width=2))]
+    processors = [GumbelLogitsProcessor(GumbelWatermark(KEY, context_width=2, variety=False))]
     output = model.generate(**inputs, logits_processor=processors, return_dict_in_generate=True, **settings)
     new = output.sequences[0, inputs.input_ids.shape[1] :].tolist()
     contexts = [new[j - 2 : j] for j in range(2, len(new))]
@@ -200,13 +200,23 @@ def test_scores_with_nothing_allowed_still_fail(model):
         {"key": KEY, "allow_target_only_watermarking": "no"},
         {"key": KEY, "variety": "always"},
         {"key": 1, "variety": KEY},
-        {"key": KEY, "enforce": True},
+        {"key": KEY, "enforce": "yes"},
     ],
 )
 def test_bad_settings_are_refused_without_the_key(arguments):
     with pytest.raises((ValueError, TypeError)) as error:
         GumbelWatermark(**arguments)
     assert str(KEY)[:8] not in str(error.value)
+
+
+@pytest.mark.parametrize("enforce", [False, True])
+def test_all_of_vllms_settings_are_accepted(enforce, tmp_path):
+    (tmp_path / "key").write_text(str(KEY))
+    settings = {"key": None, "key_file": tmp_path / "key", "algorithm": "gumbel", "alpha": 0.1, "context_width": 4}
+    settings |= {"deduplicate_contexts": "single_turn", "deduplicate_contexts_max_history": 8192, "prf": "philox"}
+    mark = GumbelWatermark(**settings, allow_target_only_watermarking=False, enforce=enforce)
+    assert pickle.loads(pickle.dumps(mark)).enforce is enforce
+    assert mark.detect(range(50)) == GumbelWatermark(KEY).detect(range(50))
 
 
 def test_risky_settings_warn():

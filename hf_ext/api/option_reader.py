@@ -82,7 +82,8 @@ class OptionReader:
             self._once(_stops, settings.stop_strings if stop is None else stop),
         )
         alternatives = self._alternatives(logprobs, top_logprobs)
-        return Options(controls, settings, scheme, chat_template_kwargs or {}, alternatives, bool(show_schema))
+        template_kwargs = chat_template_kwargs or {}
+        return Options(controls, settings, scheme, template_kwargs, alternatives, bool(show_schema), self._tokenizer)
 
     def _alternatives(self, logprobs: int | None, top_logprobs: int | None) -> int | None:
         """OpenAI's chat requests have a flag and a count, where we take either one."""

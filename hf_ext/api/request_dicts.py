@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.generation.configuration_utils import BaseWatermarkingConfig
 
 from hf_ext.api.openai_fields import OPENAI_FIELDS, translate_fields
+from hf_ext.plugins.watermark import GumbelLogitsProcessor
 from hf_ext.prompts import Prompt
 
 _PROMPTS = ("messages", "prompt", "input_ids")
@@ -16,8 +18,9 @@ _CONTROLS = (
 )
 _OPTIONS = {*_CONTROLS.split(), *(name for name in vars(GenerationConfig()) if name[0] != "_")}
 _WHOLE_CALL = ("batch_size", "fast", "progress", "prefix_cache", "continuous_batching_config")
+_MARKS = {"watermark", "watermarking_config"}
 # A request that gives one of a pair overrides the call's other.
-_SYNONYMS = [{"stop", "stop_strings"}, {"watermark", "watermarking_config"}, {"max_new_tokens", "max_length"}]
+_SYNONYMS = [{"stop", "stop_strings"}, _MARKS, {"max_new_tokens", "max_length"}]
 _DEPENDENTS = {
     "thinking_budget": ["thinking_lead_in"],
     "tools": ["tool_choice", "tool_format", "parallel_tool_calls"],
@@ -71,6 +74,7 @@ def merge_options(call: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
     Without `do_sample`, sampling settings turn sampling on, and temperature 0 off. The request's decide first.
     """
+    own = _keeping_the_mark(call, own)
     overridden = {name for pair in _SYNONYMS if pair & own.keys() for name in pair}
     merged = {name: value for name, value in call.items() if name not in overridden} | own
     if own.get("chat_template_kwargs") and call.get("chat_template_kwargs"):
@@ -96,6 +100,23 @@ def merge_options(call: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     if any(call.get(name) not in (None, off) for name, off in _SAMPLING.items()):
         return merged | {"do_sample": True}
     return merged
+
+
+def _keeping_the_mark(call: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A request may bring a watermark of its own. But it may come from a stranger, so it cannot remove the call's."""
+    own = {name: value for name, value in own.items() if name not in _MARKS or value is not None}
+    for name in _MARKS & own.keys():
+        if not isinstance(own[name], BaseWatermarkingConfig):  # such as false, or JSON for transformers' watermark
+            raise TypeError(
+                f"A request's {name!r} must be a watermark such as GumbelWatermark(key), got "
+                f"{type(own[name]).__name__}. A request cannot remove the call's watermark."
+            )
+    plug_ins = [item for item in call.get("logits_processor") or () if isinstance(item, GumbelLogitsProcessor)]
+    if plug_ins and "logits_processor" in own and not _MARKS & own.keys():
+        listed = list(own["logits_processor"] or ())
+        if not any(isinstance(item, GumbelLogitsProcessor) for item in listed):
+            own["logits_processor"] = listed + plug_ins
+    return own
 
 
 def _with_own_temperature(merged: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

@@ -64,6 +64,8 @@ def answer(task: Task, text: str, images: list[str], options: dict[str, Any], se
     if completion.overruled:
         named = ", ".join(pointer or "the value" for pointer in completion.overruled)
         typer.echo(one_line("warning", f"The schema overruled the model at {named}, so check that."), err=True)
+    if completion.watermarked is False:
+        typer.echo("warning: The answer is too short or too constrained for the watermark to be found.", err=True)
     if completion.finish_reason == "length":
         still = ", and is still valid" if completion.valid else ""
         typer.echo(f"warning: The output reached its length limit{still}. --max-new-tokens raises it.", err=True)

@@ -114,6 +114,9 @@ def report(target: str, summary: "Summary | None") -> None:
     if tally.overruled:
         advice = 'is not what the model wanted to write. Their "overruled" says which.'
         typer.echo(f"warning: In {tally.overruled} of {tally.rows} rows, a value {advice}", err=True)
+    if tally.unmarked:
+        advice = 'too short or too constrained for the watermark to be found. Their "watermarked" is false.'
+        typer.echo(f"warning: {tally.unmarked} of {tally.rows} rows are {advice}", err=True)
     if tally.partly_read:
         advice = 'Their "unread_pages" says which. Run OCR on them, or check their values.'
         typer.echo(f"warning: {tally.partly_read} of the PDFs have scanned pages with no text. {advice}", err=True)

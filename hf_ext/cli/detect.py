@@ -10,8 +10,8 @@ import typer
 
 from hf_ext import display
 from hf_ext.cli import options
-from hf_ext.cli.texts import QUOTED, label_lines, read_text, shown, unquoted
-from hf_ext.watermark.keys import looks_like_key
+from hf_ext.cli.samples import read_samples
+from hf_ext.cli.texts import QUOTED, label_lines, shown, unquoted
 
 if TYPE_CHECKING:
     from hf_ext.watermark import GumbelWatermark, KeyRing
@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 _MAX_LABELS = 1_000_000
 
 _Files = Annotated[
-    list[str] | None, typer.Argument(metavar="[FILE]...", help="Text files. None, or -, is standard input.")
+    list[str] | None,
+    typer.Argument(metavar="[FILE]...", help="Texts, or a job's results or table. None, or -, is standard input."),
+]
+_Columns = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="The column of a table to test (default: a job's answers).")
 ]
 _KeyFiles = Annotated[
     list[str] | None,
@@ -47,13 +51,14 @@ def detect(
     files: _Files = None,
     key_file: _KeyFiles = None,
     labels: _Labels = None,
+    column: _Columns = None,
     tokenizer: _Tokenizer = None,
     model: _Model = None,
     prompt: _Prompt = None,
     raw: Annotated[bool, typer.Option("--raw", help="The text continues --prompt, with no chat template.")] = False,
     locate: Annotated[bool, typer.Option("--locate", help="List the marked passages of a mixed document.")] = False,
     threshold: Annotated[float, typer.Option(help="The highest p-value that counts as marked.")] = 0.01,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a file.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a file or row.")] = False,
     as_html: Annotated[bool, typer.Option("--html", help="Print a page with the text shaded by evidence.")] = False,
     encoding: options.Encoding = None,
     algorithm: options.Algorithm = None,
@@ -76,10 +81,8 @@ def detect(
     names = files or ["-"]
     if [*names, labels].count("-") > 1:
         raise ValueError("Standard input can be read only once. Give - once.")
-    texts = [read_text(name, encoding) for name in names]  # before the slow loading, and before any verdict is printed
-    for name, text in zip(names, texts, strict=True):
-        if name != "-" and looks_like_key(name, text):  # as after `--key-file *.key`
-            raise ValueError(f"{shown(name)} looks like a key, not a text. Put --key-file before each key file.")
+    # Before the slow loading, and before any verdict is printed.
+    samples = [sample for name in names for sample in read_samples(name, column or [], encoding)]
     mark = _load_keys(
         key_file, None if labels is None else _read_labels(labels, encoding), algorithm, alpha, context_width
     )
@@ -102,14 +105,18 @@ def detect(
         print(f"Using the tokenizer of {tokenizer_name}. Name another with --tokenizer.", file=sys.stderr)
 
     panels = []
-    for name, text in zip(names, texts, strict=True):
+    for sample in samples:
+        if locate and sample.pooled:  # its offsets would be those of no cell
+            continue
+        text = sample.text
         found = (mark.locate if locate else mark.detect)(text, loaded, **settings)
         if as_json:
-            print(json.dumps({"file": name} | verdicts.record(found, text)))
+            place = {"file": sample.file} | ({} if sample.row is None else {"row": sample.row})
+            print(json.dumps(place | verdicts.record(found, text)))
         elif as_html:
-            panels += [f"<h2>{display.html_safe(shown(name))}</h2>", verdicts.panel(found, text)]
+            panels += [f"<h2>{display.html_safe(sample.title)}</h2>", verdicts.panel(found, text)]
         else:
-            report = display.terminal_safe(f"{shown(name)}: {verdicts.report(found, text)}\n")
+            report = display.terminal_safe(f"{sample.title}: {verdicts.report(found, text)}\n")
             sys.stdout.buffer.write(report.encode(sys.stdout.encoding, "backslashreplace"))
             sys.stdout.flush()
     if as_html:

@@ -56,8 +56,11 @@ def generate(
         str | None, typer.Option(metavar="NAME", help="A column of labels, from which each row's key is derived.")
     ] = None,
     variety: Annotated[
-        bool, typer.Option("--variety", help="Let watermarked answers to one prompt differ, by opening them unmarked.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--variety/--no-variety", help="Watermarked answers open unmarked, so that they differ (default: on)."
+        ),
+    ] = None,
     algorithm: options.Algorithm = None,
     alpha: options.Alpha = None,
     context_width: options.ContextWidth = None,
@@ -130,6 +133,7 @@ def generate(
         "alpha": mark and mark.alpha,
         "context-width": mark and mark.context_width,
         "variety": variety,
+        "no-variety": variety is False,
         "reasoning": reasoning,
         "thinking-budget": thinking_budget,
         "max-new-tokens": max_new_tokens,

@@ -54,7 +54,11 @@ def read_schema(path: Path) -> dict[str, Any] | bool:
 
 
 def load_watermark(
-    key_file: str | None, algorithm: str | None, alpha: float | None, context_width: int | None, variety: bool = False
+    key_file: str | None,
+    algorithm: str | None,
+    alpha: float | None,
+    context_width: int | None,
+    variety: bool | None = None,
 ) -> "GumbelWatermark | None":
     from hf_ext.watermark import GumbelWatermark
 
@@ -62,8 +66,8 @@ def load_watermark(
     given = {name: value for name, value in given.items() if value is not None}
     if key_file is None and given:
         raise ValueError(f"--{next(iter(given)).replace('_', '-')} needs --key-file.")
-    if key_file is None and variety:
-        raise ValueError("--variety needs --key-file. Without a watermark, samples vary anyway.")
+    if key_file is None and variety is not None:
+        raise ValueError(f"--{'' if variety else 'no-'}variety needs --key-file. Without a watermark, samples vary.")
     if alpha is not None and algorithm != "dual_key_gumbel":
         raise ValueError("--alpha applies only to --algorithm dual_key_gumbel.")
-    return None if key_file is None else GumbelWatermark(key_file=key_file, variety=variety, **given)
+    return None if key_file is None else GumbelWatermark(key_file=key_file, variety=variety is not False, **given)

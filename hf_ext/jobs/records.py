@@ -29,6 +29,7 @@ class Tally:
     cut_off: int = 0
     failed: int = 0
     overruled: int = 0  # rows that are valid all the same
+    unmarked: int = 0  # rows with an answer in which the watermark cannot be found
     to_retry: int = 0  # failed rows that resuming tries again
     with_media: int = 0
     partly_read: int = 0
@@ -44,7 +45,9 @@ class Tally:
         self.to_retry += bool(record.get("retry"))
         self.with_media += bool(record.get("media"))
         self.partly_read += bool(record.get("unread_pages"))
-        self.tokens += sum(answer.get("num_tokens", 0) for answer in record.get("choices", [record]))
+        answers = record.get("choices", [record])
+        self.tokens += sum(answer.get("num_tokens", 0) for answer in answers)
+        self.unmarked += any(answer.get("watermarked") is False for answer in answers)
         if record["error"]:
             self.failed += 1
             self.first_failure = self.first_failure or f"line {record['line']}: {record['error']}"

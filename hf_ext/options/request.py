@@ -21,6 +21,7 @@ class Options:
     template_kwargs: Mapping[str, Any]
     logprobs: int | None = None  # how many alternatives, if tokens are to be scored
     show_schema: bool = False
+    tokenizer: Any = field(default=None, repr=False)  # with which a detector would read the output
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class ThinkingBudgetLogitsProcessor(Plugin, LogitsProcessor):
         lead_in: str = "",
         prompt_length: int | None = None,
     ) -> None:
+        super().__init__()
         choice = ReasoningChoice(reasoning, tokenizer)
         controls = Controls(vocabulary_of(tokenizer), choice, budget=Budget(budget, lead_in), tools_unknown=True)
         self._driver = Driver(CallFinder(type(self).__name__, prompt_length), tokenizer, [controls], None)

@@ -11,6 +11,7 @@ from hf_ext.frame import Call, CallFinder
 from hf_ext.grammar.state import EosMasks, eos_masks_for
 from hf_ext.options.controls import Controls
 from hf_ext.plugins.history import GrowingRows, History
+from hf_ext.plugins.paged import RefusesPaging
 from hf_ext.reasoning.template import ChatTemplate, after_question
 from hf_ext.sequence.masks import Mask, Masker
 from hf_ext.sequence.sequence import Sequence
@@ -120,7 +121,7 @@ def _budget_mask(budget: Sequence, ends: EosMasks, within: Mask) -> Mask:
     return None if mask is within else mask if budget.forcing else mask | ~within
 
 
-class Plugin:
+class Plugin(RefusesPaging):
     """A plug-in that drives sequences. Its driver is private, as the plug-ins are public."""
 
     _driver: Driver

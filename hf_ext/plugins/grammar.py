@@ -54,6 +54,7 @@ class GrammarLogitsProcessor(Plugin, LogitsProcessor):
         reasoning: ReasoningArgument = "auto",
         prompt_length: int | None = None,
     ) -> None:
+        super().__init__()
         vocabulary, (grammars, per_prompt) = vocabulary_of(tokenizer), read_grammars(grammar)
         toolbox = Toolbox.of(tokenizer, tools, tool_choice, tool_format, parallel_tool_calls)
         if not grammars or (grammar is None and toolbox is None):

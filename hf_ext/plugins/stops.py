@@ -54,6 +54,7 @@ class StopStringCriteria(Plugin, StoppingCriteria):
         reasoning: ReasoningArgument = "auto",
         prompt_length: int | None = None,
     ) -> None:
+        super().__init__()
         self._stops, self._per_prompt = read_stops(stop_strings)
         self._vocabulary = vocabulary_of(tokenizer)
         self._reasoning = ReasoningChoice(reasoning, tokenizer)

@@ -6,11 +6,12 @@ from typing import Any, Self
 import torch
 from transformers import LogitsProcessor
 
+from hf_ext.plugins.paged import RefusesPaging
 from hf_ext.watermark.mark import GumbelWatermark, scheme_of
 from hf_ext.watermark.picker import Picker, join
 
 
-class GumbelLogitsProcessor(LogitsProcessor):
+class GumbelLogitsProcessor(RefusesPaging, LogitsProcessor):
     """Watermarks a call through `logits_processor=`, with the same tokens as `watermarking_config=mark`.
 
     transformers runs a user's processors before temperature and truncation, but the pick must come last.
@@ -28,6 +29,7 @@ class GumbelLogitsProcessor(LogitsProcessor):
     """
 
     def __init__(self, mark: GumbelWatermark, *, prompt_length: int | None = None) -> None:
+        super().__init__()
         self._mark, self._picker = mark, Picker(scheme_of(mark), prompt_length)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -43,6 +45,7 @@ class GumbelLogitsProcessor(LogitsProcessor):
         return vars(self) | {"_picker": None, "_prompt_length": self._picker.finder.prompt_length}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__init__()
         self.__dict__.update(state)
         self._picker = Picker(scheme_of(self._mark), self.__dict__.pop("_prompt_length"))
 

@@ -14,8 +14,10 @@ from hf_ext.sequence.confidence import confidence
 from hf_ext.sequence.overruling import Overruled
 from hf_ext.sequence.quotes import quote_answer, quote_call
 from hf_ext.tools.reader import ToolCallReader
+from hf_ext.watermark.detection import carries_mark
 
 _DECODER = codecs.getincrementaldecoder("utf-8")
+_FEWEST_MARKED = 8  # tokens that the model was free to choose
 
 
 class Transcript:
@@ -25,6 +27,7 @@ class Transcript:
         controls, prompt = request.options.controls, request.decoder_text
         self._index, self._vocabulary = request.index, controls.vocabulary
         self._grammar, self._toolbox, self._controls = controls.grammar, controls.toolbox, controls
+        self._watermark, self._tokenizer = request.options.watermark, request.options.tokenizer
         machine, dialect = controls.reasoning.begin(prompt), controls.dialect(prompt)
         self.markers = None if machine is None else machine.markers
         self.calls = None
@@ -37,7 +40,8 @@ class Transcript:
         self.scores: list[TokenScore] | None = None if request.options.logprobs is None else []
         self._scores_sent = 0
         self._prompt_tokens, self.cached_tokens = len(request.prompt.ids), 0
-        self.forced: set[int] | None = set() if request.notes_forced else None  # indices of tokens
+        notes_forced = request.notes_forced or self._watermark is not None
+        self.forced: set[int] | None = set() if notes_forced else None  # indices of tokens
         self._hidden: deque[int] = deque()  # indices of special tokens that are still to be left out
         self._decoders = {section: _DECODER(errors="replace") for section in Section}
         self._reasoning: list[str] = []
@@ -191,8 +195,9 @@ class Transcript:
             answer_start = bisect_right(self._starts, self._answer_offset) - 1
         scores = None if self.scores is None else self.scores[: self.length]
         style = self._toolbox.message_style if calls and self._toolbox else self._style
+        content = "".join(self._content)
         return Completion(
-            content="".join(self._content),
+            content=content,
             reasoning="".join(self._reasoning),
             tool_calls=calls,
             parsed=parsed,
@@ -209,11 +214,20 @@ class Transcript:
             overruled=overruled,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self.cached_tokens,
+            watermarked=self._watermarked(answer.decode(errors="replace") if calls else content),
             _source=source,
             _verbatim=answer.decode(errors="replace") if style.calls_as_text else None,
             _style=style,
             _forced=frozenset(self.forced or ()),
         )
+
+    def _watermarked(self, text: str) -> bool | None:
+        """Reasoning does not count, since it is the answer that gets passed on."""
+        if self._watermark is None:
+            return None
+        # Under one key in a hundred, even a text that a grammar dictated would pass the test.
+        chosen = self.length - len(self.forced or ())
+        return chosen >= _FEWEST_MARKED and carries_mark(text, self._watermark, self._tokenizer)
 
     def _confidence(self, answer: bytes, scores: list[TokenScore], invalid: bool) -> dict[str, float] | None:
         if self._grammar is None or schema_of(self._grammar) is None:

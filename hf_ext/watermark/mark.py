@@ -10,7 +10,7 @@ from transformers.generation.configuration_utils import BaseWatermarkingConfig
 
 from hf_ext.frame import saving_training_arguments
 from hf_ext.tokens.chats import tokenizer_of
-from hf_ext.watermark.detection import Detection, detect, locate
+from hf_ext.watermark.detection import THRESHOLD, Detection, detect, locate
 from hf_ext.watermark.key_groups import group_keys
 from hf_ext.watermark.keys import check_key, create_key_file, key_check, labelled_key, read_key_file
 from hf_ext.watermark.picker import Picker
@@ -45,8 +45,9 @@ class GumbelWatermark(BaseWatermarkingConfig):
         deduplicate_contexts_max_history: How many positions back to look, or `None` for all.
         prf: `"philox"`, the only choice. It is not cryptographic.
         allow_target_only_watermarking: Permit an assistant model with another tokenizer.
-        variety: Leave each output's opening unmarked, so that samples of one prompt differ. `"auto"` does so for a
-            prompt that one call samples several times. `True` also gives variety from call to call.
+        variety: Leave each output's opening unmarked, so that samples of one prompt differ. `"auto"` does so unless
+            `prompt_length=` shows that the output has already begun. `False` marks a few more tokens.
+        enforce: vLLM's setting against requests that opt out. Here no request can, whatever its value.
 
     Example:
         >>> from hf_ext import GumbelWatermark, generate
@@ -77,6 +78,7 @@ class GumbelWatermark(BaseWatermarkingConfig):
         prf: str = "philox",
         allow_target_only_watermarking: bool = False,
         variety: Variety = "auto",
+        enforce: bool = False,
     ) -> None:
         try:
             if (key is None) == (key_file is None):
@@ -95,6 +97,7 @@ class GumbelWatermark(BaseWatermarkingConfig):
             prf,
             allow_target_only_watermarking,
             variety,
+            enforce,
         )
         path = None if key_file is None else os.path.abspath(key_file)
         self._fill(scheme, None if path is None else _KeyFile(path, key_check(key, os.fsdecode(path))), ())
@@ -129,20 +132,22 @@ class GumbelWatermark(BaseWatermarkingConfig):
         *,
         model: Any = None,
         prompt: Any = None,
-        p_value_threshold: float = 0.01,
+        p_value_threshold: float = THRESHOLD,
     ) -> Detection:
         """Test one text, or one sequence of ids, for this watermark. Leave the prompt out of it.
 
-        Text needs the `tokenizer` it was generated with. Given one, padding around ids is ignored.
-        Without a `model` the score is vLLM's. With one that shares the tokenizer, far less text is needed,
-        at the cost of a forward pass. A poor model loses power, but the p-value stays right.
+        Text needs the `tokenizer` it was generated with. Pass it as you received it: stripped Markdown, new line
+        breaks and the like are undone. With a tokenizer, padding, JSON's syntax and stock text are not scored.
+        Ids alone get vLLM's score. With a `model` that shares the tokenizer, far less text is needed,
+        at the cost of a forward pass for each reading.
+        A poor model loses power, but the p-value stays right.
         Less still is needed if the model is also given the `prompt`: a chat, raw text or ids, as for `generate()`.
         """
         groups = group_keys({None: self._scheme})
         return detect(groups, text_or_ids, tokenizer_of(tokenizer), model, prompt, p_value_threshold)
 
     def locate(
-        self, text_or_ids: Any, tokenizer: Any = None, *, model: Any = None, p_value_threshold: float = 0.01
+        self, text_or_ids: Any, tokenizer: Any = None, *, model: Any = None, p_value_threshold: float = THRESHOLD
     ) -> list[Span]:
         """Find the marked passages of a longer document, in order. The arguments are those of `detect`.
 

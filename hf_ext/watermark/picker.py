@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +13,7 @@ from hf_ext.devices import send
 from hf_ext.frame import Call, CallFinder, Running
 from hf_ext.kernels import NoiseRule, Truncation, noise_streams, sample
 from hf_ext.watermark.scheme import Scheme
-from hf_ext.watermark.variety import Openings, repeated_rows
+from hf_ext.watermark.variety import Openings
 
 
 def draw_seed() -> int:
@@ -41,25 +41,21 @@ def check_no_other_mark(call: Call, scheme: Scheme) -> None:
 
 @dataclass
 class Marking:
-    """How one call is marked. `varied` says which prompts have variety; a single flag holds for all."""
+    """How one call is marked."""
 
     noise: NoiseRule
-    varied: list[bool]
+    varied: bool
     openings: Openings = field(default_factory=Openings)
     length: int | None = None  # of the rows last seen in a user's own loop
-    varied_prompts: set[bytes] | None = None  # for a loop that may move rows; found at its first step
 
     def varies(self, row: int, rows: int) -> bool:
-        return self.varied[row * len(self.varied) // rows]
+        return self.varied
 
-    def names(self, call: Call, ids: np.ndarray) -> list[Hashable | None]:
-        """Name the rows that have variety: by their places in transformers' loops, and by their prompts in others."""
+    def names(self, call: Call, ids: np.ndarray) -> Sequence[Hashable]:
+        """Tell the rows apart: by their places in transformers' loops, and by their prompts in others."""
         if call.appends_only or call.assisted:
-            return [row if self.varies(row, len(ids)) else None for row in range(len(ids))]
-        prompts = [row.tobytes() for row in ids[:, : self.noise.start]]
-        if self.varied_prompts is None:
-            self.varied_prompts = {prompt for row, prompt in enumerate(prompts) if self.varies(row, len(ids))}
-        return [prompt if all(self.varied) or prompt in self.varied_prompts else None for prompt in prompts]
+            return range(len(ids))
+        return [row.tobytes() for row in ids[:, : self.noise.start]]
 
 
 class Picker(LogitsProcessor):
@@ -83,25 +79,22 @@ class Picker(LogitsProcessor):
                 "probabilities. Use output_logits=True.",
                 stacklevel=2,
             )
-        varied = [self.scheme.varies(call.samples > 1)]
-        if self.scheme.variety == "auto" and call.samples == 1 and call.inputs:
-            varied = repeated_rows(call.inputs)
         start = self.finder.start(call)
-        if any(varied) and call.prompt_length > start:
+        return Marking(self.scheme.noise_rule(draw_seed(), start), self._varies(begun=call.prompt_length > start))
+
+    def _varies(self, begun: bool) -> bool:
+        if begun and self.scheme.variety is True:
             _warn_of_unseen_output()
-        return Marking(self.scheme.noise_rule(draw_seed(), start), varied)
+        return not begun if self.scheme.variety == "auto" else self.scheme.variety
 
     def _follow_own_loop(self, marking: Marking, input_ids: torch.Tensor) -> None:
         """Nothing announces a user's next loop but rows that are back at their prompts."""
         start, length = marking.noise.start, input_ids.shape[1]
-        if marking.length is None and length > start and any(marking.varied):
-            _warn_of_unseen_output()
-        if length == start and marking.length != start:
-            if self.scheme.variety == "auto":
-                marking.varied = repeated_rows([input_ids])
-            marking.varied_prompts = None
-            if any(marking.varied) and marking.length is not None:
-                marking.noise, marking.openings = self.scheme.noise_rule(draw_seed(), start), Openings()
+        if marking.length is None:
+            marking.varied = self._varies(begun=length > start)
+        elif length == start != marking.length and self._varies(begun=False):
+            marking.noise, marking.openings = self.scheme.noise_rule(draw_seed(), start), Openings()
+            marking.varied = True
         marking.length = length
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -115,7 +108,7 @@ class Picker(LogitsProcessor):
         ids = input_ids.to(scores.device)
         ends, labels = torch.full((rows,), length, device=ids.device), torch.arange(rows, device=ids.device)
         streams, unfinished = noise_streams(ids, ends, labels, rule), {}
-        if any(marking.varied):
+        if marking.varied:
             on_host = input_ids.cpu().numpy()
             unfinished = marking.openings.unfinished(marking.names(call, on_host), on_host[:, rule.start :])
         if unfinished:
@@ -129,7 +122,7 @@ class Picker(LogitsProcessor):
 def _warn_of_unseen_output() -> None:
     warnings.warn(
         "The output had begun before this call or loop, so the watermark's variety starts its unmarked opening afresh. "
-        "An output that is written a few tokens at a time then has no mark. Continue outputs with variety=False, or "
+        "An output that is written a few tokens at a time then has no mark. Leave out variety=True, or "
         "in your own loop keep one GumbelLogitsProcessor and one thread for all steps.",
         stacklevel=3,
     )

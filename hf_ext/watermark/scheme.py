@@ -24,6 +24,7 @@ class Scheme:
     prf: str
     allow_target_only_watermarking: bool
     variety: Variety
+    enforce: bool
 
     def __post_init__(self) -> None:
         _check_choice("algorithm", self.algorithm, "gumbel", "dual_key_gumbel")
@@ -33,8 +34,9 @@ class Scheme:
             raise TypeError(f"alpha must be a number, got {type(self.alpha).__name__}.")
         if not 0 <= self.alpha <= 1:
             raise ValueError(f"alpha must be from 0 to 1, got {self.alpha}.")
-        if not isinstance(self.allow_target_only_watermarking, bool):
-            raise TypeError("allow_target_only_watermarking must be True or False.")
+        for name in ("allow_target_only_watermarking", "enforce"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False.")
         if not isinstance(self.variety, bool) and self.variety != "auto":
             raise ValueError('variety must be "auto", True or False.')
         check_count("context_width", self.context_width, 1)
@@ -62,8 +64,8 @@ class Scheme:
         raise TypeError("Pickling would save a watermark's key. Pickle a GumbelWatermark built with key_file= instead.")
 
     def varies(self, sampled_again: bool) -> bool:
-        """Whether an output gets an unmarked opening, given whether its call has another sample of its prompt."""
-        return sampled_again if self.variety == "auto" else self.variety
+        """Whether a new output gets an unmarked opening."""
+        return self.variety is not False
 
     @property
     def weighted_keys(self) -> tuple[tuple[int, float], ...]:

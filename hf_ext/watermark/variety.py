@@ -61,16 +61,3 @@ class Openings:
         nats = surprisals(scores[rows], None, Truncation(), picked)
         for node, token, surprisal in zip(unfinished.values(), picked.tolist(), nats.tolist(), strict=True):
             node.children.setdefault(token, _Node()).surprisal = surprisal
-
-
-def repeated_rows(tensors: Sequence[torch.Tensor]) -> list[bool]:
-    """Which rows equal another row in every one of the tensors."""
-    groups = [0] * len(tensors[0])
-    for tensor in tensors:
-        if len(set(groups)) == len(groups):
-            break
-        rows = tensor.detach().cpu()
-        contents = (row.tobytes() for row in (rows.float() if rows.is_floating_point() else rows).numpy())
-        numbers: dict[tuple[int, bytes], int] = {}
-        groups = [numbers.setdefault(pair, len(numbers)) for pair in zip(groups, contents, strict=True)]
-    return (np.bincount(groups)[groups] > 1).tolist()
