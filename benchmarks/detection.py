@@ -1,4 +1,4 @@
-"""Measure the detectors and the watermark's variety. It prints every figure of docs/detection.md.
+"""Measure the detectors and the watermark's variety. It prints docs/detection.md's measurements on ids.
 
     python benchmarks/detection.py [SECTION...] [--cache FOLDER] [--plot FILE]
 
@@ -90,7 +90,10 @@ def edited(texts: Texts, rate: float, name: str = SMOL) -> Texts:
 
 
 def gumbel_p_values(texts: Texts, judge: Any = None, name: str = SMOL, algorithm: str = "gumbel") -> np.ndarray:
+    """With no judge, that is vLLM's score."""
     tokenizer = load_tokenizer(name)
+    if judge is None:
+        texts, tokenizer = [(key, tokenizer.encode(x) if isinstance(x, str) else x) for key, x in texts], None
     return np.array([GumbelWatermark(key, algorithm).detect(x, tokenizer, model=judge).p_value for key, x in texts])
 
 
@@ -170,7 +173,10 @@ def locate(corpus: Corpus) -> None:
             document, start = list(essay), int(rng.integers(1501))
             document[start : start + 100] = passage  # overwriting keeps the other windows in the cache
             truth = set(range(start, start + 100))
-            spans = [set(range(s.start, s.end)) for s in GumbelWatermark(key).locate(document, tokenizer, model=judge)]
+            spans = [
+                set(range(s.start, s.end))
+                for s in GumbelWatermark(key).locate(document, judge and tokenizer, model=judge)
+            ]
             flagged = set().union(*spans)
             overlaps.append(len(truth & flagged) / len(truth | flagged))
             strays += sum(truth.isdisjoint(span) for span in spans)

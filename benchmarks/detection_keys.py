@@ -51,7 +51,7 @@ def share(flags: Sequence[bool]) -> str:
 def detected(texts: Texts, judge: Any, prompts: Sequence[str] = ()) -> list[bool]:
     tokenizer, chats = load_tokenizer(SMOL), itertools.cycle(list(map(chat, prompts)) or [None])
     return [
-        GumbelWatermark(key).detect(ids, tokenizer, model=judge, prompt=prompt).p_value <= RATE
+        GumbelWatermark(key).detect(ids, judge and tokenizer, model=judge, prompt=prompt).p_value <= RATE
         for (key, ids), prompt in zip(texts, chats, strict=False)
     ]
 
@@ -131,7 +131,9 @@ def tracing(corpus: Corpus) -> None:
         for name, judge in judges.items():
             texts = corpus.marked(100, keys, prompts)
             texts = texts[: len(texts) // 2] if name == "SmolLM2-360M" else texts
-            found = [(key, ring.detect(ids, tokenizer, model=judge, p_value_threshold=RATE)) for key, ids in texts]
+            found = [
+                (key, ring.detect(ids, judge and tokenizer, model=judge, p_value_threshold=RATE)) for key, ids in texts
+            ]
             right = [each.label == key for key, each in found]
             wrong = sum(each.label not in (key, None) for key, each in found)
             larger = [each.label == key and 64 * each.p_value <= RATE for key, each in found]  # by the correction alone
@@ -173,7 +175,7 @@ def ring_speed(corpus: Corpus) -> None:
         for (number, (_, ids)), (size, detector) in itertools.product(enumerate(texts), detectors.items()):
             if size <= 1024 or number < 2:
                 began = time.process_time()
-                detector.detect(ids, tokenizer, model=judge)
+                detector.detect(ids, judge and tokenizer, model=judge)
                 seconds[size].append(time.process_time() - began)
         medians = [np.median(each) for each in seconds.values()]
         row(label, *(f"{median:.4f}" for median in medians), f"{medians[1] / medians[0]:.2f}")

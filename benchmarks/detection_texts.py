@@ -147,7 +147,7 @@ class Corpus:
     def json(self, schema: dict[str, Any]) -> Texts:
         """Marked output of at most 100 tokens under a grammar."""
         prompts, key = [f"{prompt} Answer in JSON." for prompt in OPEN_ENDED], KEYS[0]
-        rows = self.written(prompts, key, GumbelWatermark(key), grammar=schema, max_new_tokens=100)
+        rows = self.written(prompts, key, GumbelWatermark(key, variety=False), grammar=schema, max_new_tokens=100)
         return [(key, ids) for ids in rows]
 
     def synthid(self, keys: Sequence[int]) -> Texts:
