@@ -35,8 +35,6 @@ class Call:
     prompt_length: int
     own_loop: bool = True
     num_prompts: int | None = None  # None in a user's own loop, where each row is a prompt
-    samples: int = 1  # of each prompt
-    inputs: tuple[torch.Tensor, ...] = field(default=(), repr=False)  # those with a row for each prompt
     eos_ids: tuple[int, ...] = ()  # those that end this call
     model_eos_ids: tuple[int, ...] = ()
     pad_id: int | None = None
@@ -131,15 +129,10 @@ def _read(names: dict[str, Any]) -> Call:
     config = names["generation_config"]
     mode = names["generation_mode"]
     pad_ids = as_ids(config._pad_token_tensor)
-    passed = {name: value for name, value in names["kwargs"].items() if not hasattr(config, name)}
-    encoded = passed.get("encoder_outputs")
-    given = names["inputs_tensor"], *passed.values(), None if encoded is None else encoded[0]
     return Call(
         prompt_length=names["input_ids_length"],
         own_loop=False,
         num_prompts=names["batch_size"],
-        samples=config.num_return_sequences or 1,
-        inputs=tuple(x for x in given if isinstance(x, torch.Tensor) and x.shape[:1] == (names["batch_size"],)),
         eos_ids=as_ids(config._eos_token_tensor),
         model_eos_ids=model_eos_ids(names["self"]),
         pad_id=pad_ids[0] if pad_ids else None,

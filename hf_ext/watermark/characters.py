@@ -27,7 +27,7 @@ def plain_characters(text: Rewritten) -> list[Guess]:
     text = text.sub(_LINE_END, "\n").sub(_SPACE, " ").sub(_INVISIBLE, "").sub(_STRAY_JOINER, "")
     if not unicodedata.is_normalized("NFC", text.text):
         graphemes = (found for found in _GRAPHEME.finditer(text.text) if _BEYOND_ASCII.search(found[0]))
-        text = text.edited(Edit(*found.span(), unicodedata.normalize("NFC", found[0])) for found in graphemes)
+        text = text.edited(Edit(one.start(), one.end(), unicodedata.normalize("NFC", one[0])) for one in graphemes)
     return [Guess(0.9, text)]
 
 
