@@ -10,7 +10,6 @@ from transformers import ContinuousBatchingConfig, PreTrainedModel, PreTrainedTo
 
 from hf_ext.api.openai_fields import format_purpose, is_openai_request
 from hf_ext.api.option_reader import OptionReader
-from hf_ext.api.repeats import vary_repeats
 from hf_ext.api.request_dicts import merge_options, split_request, waiting_options
 from hf_ext.checks import check_count, check_per_prompt
 from hf_ext.devices import input_device
@@ -85,7 +84,7 @@ class Arguments:
         controls = [request.options.controls for request in requests if request.options.controls.close_at_limit]
         if controls and "grammar" not in self._listed and not any(item.grammar or item.toolbox for item in controls):
             raise ValueError("close_at_limit=True needs grammar= or tools=, which say what a valid end is.")
-        return vary_repeats(requests)
+        return requests
 
     def _call_seed(self) -> int:
         if self._seed is None and self.engine_options.continuous_batching_config and getattr(self._model, "tp_size", 0):
@@ -126,7 +125,7 @@ class Arguments:
         limit = settings.limit(len(encoded.ids), f"Prompt {position}", controls.budget.tokens if controls.budget else 0)
         if controls.budget is not None and not controls.close_at_limit:
             controls.budget.check_room(limit)
-        variety = options.watermark is not None and options.watermark.varies(settings.samples > 1)
+        variety = options.watermark is not None and options.watermark.varies
         requests = [
             Request(index + sample, position, encoded, options, Seed(first.value, first.label + sample), limit, variety)
             for sample in range(settings.samples)

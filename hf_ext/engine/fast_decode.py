@@ -111,7 +111,7 @@ def _rows(call: Call, found: Recognised, prompts: list[list[int]], width: int) -
     minimum, rows = call.min_length - call.prompt_length, []
     for r, ids in enumerate(prompts):
         sequences = [driver.begin(r // copies, ids, call.eos_ids, limit, minimum) for driver in found.drivers]
-        variety = any(marking.varies(r, len(prompts)) for marking in markings)
+        variety = any(marking.varied for marking in markings)
         rules = Rules(found.sampling, noise, r, found.eos_ids, ends, limit, deadline=found.deadline, variety=variety)
         rows.append(Row(r, r // copies, ids, sequences, rules))
     return rows

@@ -108,6 +108,8 @@ def record_of(completion: Completion) -> Record:
         fields |= {name: getattr(completion, name) for name in _SCORES}
     if completion.overruled:
         fields["overruled"] = completion.overruled
+    if completion.watermarked is not None:
+        fields["watermarked"] = completion.watermarked
     if completion.quotes is not None:
         fields["quotes"] = completion.quotes
     return fields

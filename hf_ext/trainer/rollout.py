@@ -120,7 +120,7 @@ def _as_rollouts(trainer: Any, requests: list[Request], samples: int) -> list[Re
                 f"Rollouts would be sampled at temperature {settings['temperature']}, and their loss computed at "
                 f"{trainer.temperature}. Set it only as GRPOConfig(temperature=...)."
             )
-        if options.watermark is not None and not options.watermark.varies(True):
+        if options.watermark is not None and not options.watermark.varies:
             raise ValueError("With variety=False a group's rollouts are all alike, and teach nothing. Leave it out.")
         if any(isinstance(processor, Plugin) for processor in settings.processors):
             raise ValueError("A plug-in's forced tokens would stay in the loss. Pass grammar= or thinking_budget=.")

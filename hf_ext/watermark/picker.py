@@ -48,9 +48,6 @@ class Marking:
     openings: Openings = field(default_factory=Openings)
     length: int | None = None  # of the rows last seen in a user's own loop
 
-    def varies(self, row: int, rows: int) -> bool:
-        return self.varied
-
     def names(self, call: Call, ids: np.ndarray) -> Sequence[Hashable]:
         """Tell the rows apart: by their places in transformers' loops, and by their prompts in others."""
         if call.appends_only or call.assisted:

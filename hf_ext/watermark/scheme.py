@@ -63,7 +63,8 @@ class Scheme:
     def __reduce__(self) -> NoReturn:
         raise TypeError("Pickling would save a watermark's key. Pickle a GumbelWatermark built with key_file= instead.")
 
-    def varies(self, sampled_again: bool) -> bool:
+    @property
+    def varies(self) -> bool:
         """Whether a new output gets an unmarked opening."""
         return self.variety is not False
 
