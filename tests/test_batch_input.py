@@ -195,7 +195,7 @@ def test_an_openai_batch_file_runs_as_it_is(folder):
         openai("call", tools=[tool], tool_choice="required", tool_format="hermes", max_tokens=90, close_at_limit=True),
     ]
     bad = [
-        openai("a", presence_penalty=1),
+        openai("a", presence_penalty=3),
         openai("b", "/v1/embeddings"),
         openai("c", watermark=None),
         openai("d", n=10**9),

@@ -111,7 +111,7 @@ def test_a_new_job_takes_float32_only_where_that_is_faster_and_fits(loaded, monk
     run("in.jsonl", "--output", "slow")
     run("in.jsonl", "--output", "asked", "--dtype", "auto")
     with monkeypatch.context() as patch:
-        patch.setattr(precision, "free_memory", lambda: Path("base/model.safetensors").stat().st_size * 2)
+        patch.setattr(precision, "free_bytes", lambda _: Path("base/model.safetensors").stat().st_size * 2)
         run("in.jsonl", "--output", "small")
     monkeypatch.setattr(precision, "has_bfloat16", lambda: True)
     run("in.jsonl", "--output", "quick")

@@ -19,7 +19,7 @@ def test_this_machine():
 
 
 def test_a_model_gets_its_route_and_its_speed(tmp_path):
-    result = command("check", "--model", save_model(tmp_path))
+    result = command("check", "--model", save_model(tmp_path, context=2048))
     assert result.status == 0 and "route: hf_ext's engine" in result.out and "batch 8: " in result.out
     assert "loop, since its attention" in list(report.check_model(tiny("bloom"), small_tokenizer()))[1].text
 

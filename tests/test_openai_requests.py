@@ -70,7 +70,7 @@ def test_tools_pass_through():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"presence_penalty": 0.5}, "presence_penalty=0.5 is not supported"),
+        ({"verbosity": "low"}, "verbosity='low' is not supported"),
         ({"moderation": {"model": "any"}}, "moderation=.* is not supported"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"max_token": 3}, "Did you mean 'max_tokens'"),

@@ -120,7 +120,7 @@ def test_an_ending_that_the_limit_steers_is_left_out(trainer):
     options = {"grammar": Grammar.regex("[xz]+[0-9]"), "close_at_limit": True, "max_new_tokens": 6}
     options["sequence_bias"] = [[small_tokenizer().encode("x"), 100.0]]
     [(chosen, forced)] = split(grpo_rollout(**options)(["You"], trainer))
-    assert chosen == "xxxx" and re.fullmatch("[0-9]<eos>", forced)
+    assert chosen == "xxxx" and re.fullmatch("[0-9]", forced)  # with no EOS, so that TRL counts it as clipped
 
 
 def test_rollouts_with_no_choice_warn_and_leave_the_weights_alone(tmp_path):

@@ -33,7 +33,7 @@ def _devices() -> list[torch.device]:
 
 def describe_machine() -> Iterator[Line]:
     yield Line(f"Python {platform.python_version()} on {platform.platform()}")
-    yield Line(", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
+    yield Line(", ".join(f"{name} {_installed(name)}" for name in _PACKAGES))
     for device in _devices():
         if device.type == "cpu":
             yield Line(f"cpu: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
@@ -41,7 +41,7 @@ def describe_machine() -> Iterator[Line]:
             yield Line(f"{device}: {getattr(torch.get_device_module(device), 'get_device_name', str)(device)}")
 
 
-def _version(name: str) -> str:
+def _installed(name: str) -> str:
     try:
         return version(name)
     except PackageNotFoundError:
