@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from hf_ext.results import Completion as Completion
     from hf_ext.results import Delta as Delta
     from hf_ext.results import ToolCall as ToolCall
+    from hf_ext.server.function import serve as serve
     from hf_ext.tokens import find_eos_token_ids as find_eos_token_ids
     from hf_ext.tools.format import ToolFormat as ToolFormat
     from hf_ext.trainer import GenerationEvalCallback as GenerationEvalCallback
@@ -76,6 +77,7 @@ _MODULES = {
     "generate": "hf_ext.api.functions",
     "grpo_rollout": "hf_ext.trainer.rollout",
     "score": "hf_ext.api.score",
+    "serve": "hf_ext.server.function",
     "stream": "hf_ext.api.functions",
 }
 __all__ = list(_MODULES)

@@ -10,6 +10,7 @@ _PACKAGES = {
     "pandas": ["pandas"],
     "parquet": ["pyarrow"],
     "peft": ["peft"],
+    "serve": ["starlette>=0.46", "uvicorn>=0.34"],
     "trl": ["trl>=1.20"],
 }
 

@@ -51,7 +51,10 @@ def watch(monkeypatch):
 
         def watched(self, requests, listen=None):
             if probes_too or requests[0].position:
-                see(small_tokenizer().batch_decode([request.prompt.ids for request in requests]), self.options.batch_size)
+                see(
+                    small_tokenizer().batch_decode([request.prompt.ids for request in requests]),
+                    self.options.batch_size,
+                )
             return run(self, requests, listen)
 
         monkeypatch.setattr(Router, "run", watched)

@@ -8,7 +8,7 @@ MODULES = {path: list(ast.walk(ast.parse(path.read_text(encoding="utf-8")))) for
 LAYERS = [
     {"__init__", "__main__"},
     {"cli"},
-    {"jobs", "trainer", "selfcheck"},
+    {"jobs", "trainer", "selfcheck", "server"},
     {"extraction"},
     {"api"},
     {"engine"},

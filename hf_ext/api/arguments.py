@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import ContinuousBatchingConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -56,7 +56,8 @@ class Arguments:
             fast, options["custom_generate"] = True, None
         self._model, self._encoder, self._seed = model, PromptEncoder(tokenizer), _checked_seed(seed)
         self._listed = _take_lists(options)
-        self._given, self._reader = options, OptionReader(model, tokenizer_of(tokenizer))
+        self._tokenizer = tokenizer_of(tokenizer)
+        self._given, self._reader = options, OptionReader(model, self._tokenizer)
         self._waiting = waiting_options(options)
         complete = {name: value for name, value in options.items() if name not in self._waiting}
         self._options = self._reader.read(**merge_options(complete, {}))
@@ -69,6 +70,12 @@ class Arguments:
             )
         check_count("batch_size", batch_size, 1)
         self.engine_options = EngineOptions(fast, batch_size, prefix_cache, continuous_batching_config)
+
+    def afresh(self) -> Self:
+        """A copy that holds nothing of the requests read so far, for a reader that lives long."""
+        clone = copy.copy(self)
+        clone._reader = OptionReader(self._model, self._tokenizer)
+        return clone
 
     def requests(self, prompts: object) -> list[Request]:
         """One request for each output, with a prompt's samples adjacent."""

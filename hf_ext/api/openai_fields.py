@@ -74,6 +74,7 @@ _RENAMED: dict[str, tuple[str, Callable[[str, Any], Any]]] = {
     "logit_bias": ("sequence_bias", _logit_bias),
 }
 OPENAI_FIELDS = {*_HARMLESS, *_RENAMED}
+IDLE_FIELDS = {*_HARMLESS, *_UNSUPPORTED}  # which change nothing, or else are refused
 
 
 def is_openai_request(item: object) -> bool:

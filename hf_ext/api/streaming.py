@@ -2,19 +2,22 @@
 
 import asyncio
 import contextlib
+import copy
+import functools
 import queue
 import threading
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
+from concurrent.futures import Executor
 
 from hf_ext.api.notebook import show_live
 from hf_ext.devices import DeviceMode, input_device
-from hf_ext.engine.ours import Sink
+from hf_ext.engine.ours import Finished, Sink
 from hf_ext.engine.passes.hooks import HookChangesValues
 from hf_ext.engine.routes import Router
 from hf_ext.options.request import Request
 from hf_ext.results import Delta
 
-_Item = Delta | BaseException | None  # None is the end
+_Item = Delta | Finished | BaseException | None  # None is the end
 
 
 class _Stopped(BaseException):
@@ -24,9 +27,9 @@ class _Stopped(BaseException):
 class _Source:
     """On our engine it needs no thread of its own. transformers' loop does, since that cannot be paused."""
 
-    def __init__(self, router: Router, requests: list[Request]) -> None:
+    def __init__(self, router: Router, requests: list[Request], mode: DeviceMode | None = None) -> None:
         self._router, self._requests = router, requests
-        self._mode = DeviceMode.current(input_device(router.model))
+        self._mode = mode or DeviceMode.current(input_device(router.model))
         self._lock, self._is_stopped, self._has_spoken = threading.Lock(), False, False
         self._stops: list[Callable[[], None]] = []
 
@@ -61,8 +64,8 @@ class _Source:
         def run() -> None:
             try:
                 with self._mode.entered(), contextlib.suppress(_Stopped):
-                    for _ in self._router.run(self._requests, listen):
-                        pass
+                    for index, completion in self._router.run(self._requests, listen):
+                        sink(Finished(index, functools.partial(copy.copy, completion)))
             except BaseException as error:
                 sink(error)
             sink(None)
@@ -79,7 +82,7 @@ class _Source:
                 self._stops.pop(0)()
 
 
-def _delta(item: Delta | BaseException) -> Delta:
+def _event(item: Delta | Finished | BaseException) -> Delta | Finished:
     if isinstance(item, BaseException):
         raise item
     return item
@@ -91,7 +94,8 @@ def _deltas(source: _Source) -> Generator[Delta, None, None]:
         source.take_mode()
         source.start(items.put)
         while (item := items.get()) is not None:
-            yield _delta(item)
+            if isinstance(event := _event(item), Delta):
+                yield event
     finally:
         source.stop()
 
@@ -122,6 +126,20 @@ def async_deltas(router: Router, requests: list[Request]) -> AsyncIterator[Delta
 
 
 async def _async_deltas(source: _Source) -> AsyncIterator[Delta]:
+    async with contextlib.aclosing(_async_events(source, None)) as events:
+        async for event in events:
+            if isinstance(event, Delta):
+                yield event
+
+
+def async_events(
+    router: Router, requests: list[Request], mode: DeviceMode, threads: Executor
+) -> AsyncGenerator[Delta | Finished, None]:
+    """The deltas, and each output's completion. Starting and stopping take a moment in one of `threads`."""
+    return _async_events(_Source(router, requests, mode), threads)
+
+
+async def _async_events(source: _Source, threads: Executor | None) -> AsyncGenerator[Delta | Finished, None]:
     loop, items = asyncio.get_running_loop(), asyncio.Queue[_Item]()
 
     def put(item: _Item) -> None:
@@ -130,8 +148,8 @@ async def _async_deltas(source: _Source) -> AsyncIterator[Delta]:
 
     try:
         source.take_mode()
-        await asyncio.to_thread(source.start, put)
+        await loop.run_in_executor(threads, source.start, put)
         while (item := await items.get()) is not None:
-            yield _delta(item)
+            yield _event(item)
     finally:
-        await asyncio.shield(loop.run_in_executor(None, source.stop))  # even if this wait is cancelled too
+        await asyncio.shield(loop.run_in_executor(threads, source.stop))  # even if this wait is cancelled too

@@ -17,6 +17,7 @@ from hf_ext.cli.extract import extract
 from hf_ext.cli.generate import generate
 from hf_ext.cli.keygen import keygen
 from hf_ext.cli.options import one_line
+from hf_ext.cli.serve import serve
 from hf_ext.jobs.flags import in_flags
 
 _REPEATS = 5
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (extract, generate, classify, export, keygen, detect, check):
+for command in (extract, generate, classify, export, keygen, detect, serve, check):
     app.command()(command)
 
 

@@ -15,18 +15,21 @@ from hf_ext.engine.request_rows import begin_row
 from hf_ext.engine.session import Session
 from hf_ext.engine.work import Work
 from hf_ext.options.request import Request
-from hf_ext.results import Delta
+from hf_ext.results import Completion, Delta
 from hf_ext.sequence.transcript import Transcript
 
 _BLOCK = 16  # tokens; a shorter common prefix is not worth reordering for
 
-# Gets each delta, and last None or an error. It is called in the engine's turn, so it must be quick.
-Sink = Callable[[Delta | BaseException | None], object]
+
+class Finished(NamedTuple):
+    """`completion` validates the answer, which the caller's thread should do and not the engine's."""
+
+    request: int  # its index
+    completion: Callable[[], Completion]
 
 
-class _Finished(NamedTuple):
-    request: int
-    transcript: Transcript
+# Gets each event, and last None or an error. It is called in the engine's turn, so it must be quick.
+Sink = Callable[[Delta | Finished | BaseException | None], object]
 
 
 class OurRoute:
@@ -40,8 +43,8 @@ class OurRoute:
             work = self._work(requests, wants_deltas=listen is not None)
             with contextlib.closing(self._session.engine.run(work)) as events:
                 for event in events:
-                    if isinstance(event, _Finished):
-                        yield event.request, event.transcript.completion()
+                    if isinstance(event, Finished):
+                        yield event.request, event.completion()
                     elif listen is not None:
                         listen(event)
 
@@ -50,7 +53,7 @@ class OurRoute:
         work, engine, stack = self._work(requests, wants_deltas=True), self._session.engine, contextlib.ExitStack()
         stack.enter_context(evaluating(self._model))
         stack.enter_context(self._session.checked())
-        work.sink = lambda event: isinstance(event, Delta) and sink(event)
+        work.sink = sink
         work.on_end += [lambda: sink(work.error), stack.close]
         engine.start(work)
         return functools.partial(engine.stop, work)
@@ -72,14 +75,14 @@ class OurRoute:
             )
         return tasks
 
-    def _observe(self, wants_deltas: bool, tasks: list[Decoding]) -> Iterator[Delta | _Finished]:
+    def _observe(self, wants_deltas: bool, tasks: list[Decoding]) -> Iterator[Delta | Finished]:
         for task in tasks:
             transcript = self._transcripts[task.row.index]
             if wants_deltas and (delta := transcript.take_delta()) is not None:
                 yield delta
             if task.finished:
                 transcript.cached_tokens = min(task.cached_tokens or 0, task.row.start)
-                yield _Finished(task.row.index, self._transcripts.pop(task.row.index))
+                yield Finished(task.row.index, self._transcripts.pop(task.row.index).completion)
 
 
 def _quickest_order(prompts: list[list[Request]]) -> list[list[Request]]:

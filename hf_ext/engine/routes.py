@@ -34,9 +34,7 @@ class EngineOptions:
     batch_size: int
     prefix_cache: PrefixCache | None
     continuous_batching_config: ContinuousBatchingConfig | None
-    in_order: bool = (
-        False  # for a job, which saves rows as they end, and has a prefix cache that its user did not ask for
-    )
+    in_order: bool = False  # for a job or a server, whose prefix cache nobody has asked for
 
 
 class Router:

@@ -2,8 +2,10 @@
 
 import contextlib
 import threading
+import time
 import warnings
 from collections.abc import Hashable, Iterator
+from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedModel
 
@@ -16,7 +18,17 @@ from hf_ext.engine.passes.trial import Trial
 from hf_ext.engine.prefix_cache import PrefixCache, keeper_for, release
 from hf_ext.engine.work import Context
 
-_lock = threading.Lock()
+_lock, _reading = threading.Lock(), threading.Lock()
+_versions: WeakKeyDictionary[PreTrainedModel, tuple[float, tuple[bytes, bytes]]] = WeakKeyDictionary()
+
+
+def _version_of(model: PreTrainedModel) -> tuple[bytes, bytes]:
+    """Callers who arrive together share one reading, provided that it began after they came."""
+    arrived = time.perf_counter()
+    with _reading:
+        if model not in _versions or _versions[model][0] < arrived:
+            _versions[model] = time.perf_counter(), (settings_digest(model), weights_digest(model))
+        return _versions[model][1]
 
 
 class Session:
@@ -36,8 +48,7 @@ class Session:
                 stacklevel=2,
             )
         elif not trial.changing_hooks and (prefix_cache is not None or self.engine.is_busy):
-            self._settings = settings_digest(model)
-            version = self._settings, weights_digest(model)
+            version = self._settings, _ = _version_of(model)
             keeper = None if prefix_cache is None else keeper_for(prefix_cache, self.engine, version)
         self.context = Context(PackedModel(model), list(model.modules()), trial.changing_hooks, version, keeper)
 

@@ -29,8 +29,7 @@ class Generation:
 
     def __init__(self, model: Any, tokenizer: Any, probe: Any, *, options: dict[str, Any], seed: int | None) -> None:
         self._model = model
-        self._new_arguments = functools.partial(Arguments, model, tokenizer, **options)
-        self._arguments, self._probe = self._new_arguments(), probe
+        self._arguments, self._probe = Arguments(model, tokenizer, **options), probe
         self._seed = secrets.randbits(63) if seed is None else seed
         self._prefixes = PrefixCache()
         self._options = options
@@ -48,7 +47,7 @@ class Generation:
         list(self._arguments.router(requests).run(requests))
 
     def read(self, rows: list[InputRow]) -> list[list[Request] | str]:
-        self._arguments = self._new_arguments()  # the old ones keep every row's own options
+        self._arguments = self._arguments.afresh()
         derive = functools.cache(lambda label: self._options["watermark"].derive(label))  # so that rows share options
         return [self._read(row, derive) for row in rows]
 
