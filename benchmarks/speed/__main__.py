@@ -11,6 +11,7 @@ import footprint
 import labels
 import llama_server
 import long_output
+import serving
 import sharing
 import steps
 import tickets
@@ -27,6 +28,8 @@ PARTS = {
     "hybrid": sharing.hybrid_samples,
     "long-prompt": sharing.one_long_prompt,
     "llama.cpp": llama_server.compare,
+    "server": serving.clients,
+    "soak": serving.soak,
     "scaling": tickets.scaling,
     "classify": labels.classification,
     "quote": labels.large_source,

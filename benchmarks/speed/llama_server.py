@@ -50,6 +50,7 @@ def write_gguf(model, tokenizer, path):
     writer.add_token_merges(
         [" ".join(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
     )
+    writer.add_chat_template(tokenizer.chat_template)
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_bos_token_id(tokenizer.bos_token_id)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
@@ -63,11 +64,18 @@ def write_gguf(model, tokenizer, path):
     writer.close()
 
 
-@contextlib.contextmanager
-def server(weights, slots):
-    """Yield a function from a chat and the request's other fields to the output's tokens."""
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+@contextlib.contextmanager
+def server(weights, slots, port=None, warm=True):
+    """Yield a function from a chat and the request's other fields to the output's tokens.
+
+    If it is `warm`, its cache has the prompt that the tickets share.
+    """
+    port = port or free_port()
     flags = (
         f"--port {port} --threads {torch.get_num_threads()} --parallel {slots} --ctx-size {1024 * slots} --kv-unified"
     )
@@ -84,7 +92,7 @@ def server(weights, slots):
         try:
             while process.poll() is None:
                 with contextlib.suppress(OSError):  # it is still loading
-                    complete(tickets(1, 0)[0], n_predict=8, json_schema=SCHEMA)
+                    complete(tickets(1, 0)[0] if warm else STORY, n_predict=8, json_schema=SCHEMA)
                     break
                 time.sleep(0.2)
             yield complete
@@ -93,8 +101,8 @@ def server(weights, slots):
 
 
 def theirs(weights, chats):
-    """Each row's outputs and seconds. A first request has put the shared prompt in its cache."""
-    with server(weights, PEER_BATCH) as complete, ThreadPoolExecutor(PEER_BATCH) as pool:
+    """Each row's outputs and seconds."""
+    with server(weights, PEER_BATCH, warm=False) as complete, ThreadPoolExecutor(PEER_BATCH) as pool:
         together = timed(lambda: list(pool.map(lambda c: complete(c, json_schema=SCHEMA, n_predict=LIMIT), chats)))
     with server(weights, 1) as complete:
         lone = timed(lambda: [complete(chat, json_schema=SCHEMA, n_predict=LIMIT) for chat in chats[:16]])

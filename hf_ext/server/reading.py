@@ -17,6 +17,8 @@ from hf_ext.tokens.chats import tokenizer_of
 
 _NOT_FOR_SERVERS = ("streamer", "custom_generate", "progress", "continuous_batching_config", "cache", "past_key_values")
 _BUDGETS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": 8192, "xhigh": 32768}  # reasoning tokens
+_PROBE = {"prompt": "Hello 1", "seed": 0}
+_MISTAKES = (ValueError, TypeError, LookupError, AttributeError, RecursionError)  # which the library raises for JSON
 _LEAST_RANDOMNESS = 0.1  # for a temperature or a top_p, below which sampling is all but greedy
 
 
@@ -36,7 +38,7 @@ class Reader:
         self._options = {"prefix_cache": PrefixCache()} | options
         self._arguments = Arguments(model, tokenizer, **self._options)
         self.batch_size = self._arguments.engine_options.batch_size
-        requests = self._arguments.requests([{"input_ids": [0]}] if "show_schema" not in options else ["a"])
+        requests = self._arguments.requests([_PROBE])
         self._arguments.router(requests)
         self._owners = requests[0].options
         if len(requests) > 1 or self._owners.settings.beams > 1:
@@ -55,11 +57,22 @@ class Reader:
             requests = [self._capped(request) for request in arguments.requests([fields])]
             options = dataclasses.replace(arguments.engine_options, in_order=True)
             return Call(body, Router(self._model, requests, options), requests)
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except _MISTAKES as error:
             message = str(error).removeprefix("Prompt 0: ").replace("Prompt 0", "The prompt")
-            name = next((name for name in fields if message.startswith(name)), None)
+            name = self._at_fault(fields)
             is_too_long = "no room in the model's context" in message
-            raise Refusal(message, name, code="context_length_exceeded" if is_too_long else None) from None
+            raise Refusal(f"{name}: {message}", name, code="context_length_exceeded" if is_too_long else None) from None
+
+    def _at_fault(self, fields: dict[str, Any]) -> str:
+        """The first field that fails on a prompt which cannot be to blame, or else the prompt's."""
+        prompt, tried = "messages" if "messages" in fields else "prompt", dict(_PROBE)
+        for name in fields:
+            tried |= {} if name == prompt else {name: fields[name]}
+            try:
+                self._arguments.afresh().requests([tried])
+            except _MISTAKES:
+                return name
+        return prompt
 
     def _fields(self, body: Body) -> dict[str, Any]:
         """A null, or an empty list, would turn off one of the owner's options."""
