@@ -35,7 +35,7 @@ class Reader:
         for name in options.keys() & _NOT_FOR_SERVERS:
             raise ValueError(f"{name}= does not apply to a server. Leave it out.")
         self._model, self._tokenizer, self._owns_cache = model, tokenizer, "prefix_cache" not in options
-        self._options = {"prefix_cache": PrefixCache()} | options
+        self._options: dict[str, Any] = {"prefix_cache": PrefixCache()} | options
         self._arguments = Arguments(model, tokenizer, **self._options)
         self.batch_size = self._arguments.engine_options.batch_size
         requests = self._arguments.requests([_PROBE])
@@ -112,7 +112,7 @@ class Reader:
         budgets = [
             _BUDGETS[effort],
             *(each // 2 for each in limits if each),
-            controls.budget and controls.budget.tokens,
+            None if controls.budget is None else controls.budget.tokens,
         ]
         switch = {"enable_thinking": effort != "none"}
         return {"chat_template_kwargs": switch, "thinking_budget": min(each for each in budgets if each is not None)}
