@@ -65,7 +65,7 @@ def generate(
         parallel_tool_calls: Whether one reply may hold several calls.
         reasoning: `"auto"`, a preset's name, a `ReasoningFormat` or `None`.
         close_at_limit: As the length limit nears, steer the output so that it ends valid.
-        fast: `"auto"` uses our engine where it applies, and `True` raises with the reason where it does not.
+        fast: `"auto"` uses our engine where it applies, and `True` raises or warns with the reason where it does not.
         batch_size: The most prompts that run at once. The default is 16 on a CPU and 32 elsewhere.
         chat_template_kwargs: Passed to `apply_chat_template`, such as `{"enable_thinking": False}`.
         progress: Whether to show a progress bar. By default there is one if some prompts must wait.
@@ -121,7 +121,7 @@ def generate(
 def stream(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: object, **options: Any) -> Stream:
     """Yield `Delta`s that add up to what `generate()` returns. It takes the same arguments, but no `progress`.
 
-    The model runs in a thread. Its exceptions are raised here, and leaving the loop stops it.
+    The model runs in a thread. Its exceptions are raised here, and leaving the loop stops these requests.
 
     Example:
         >>> from hf_ext import Grammar, stream
@@ -135,7 +135,7 @@ def stream(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: 
 def astream(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: object, **options: Any
 ) -> AsyncIterator[Delta]:
-    """As `stream()`, for `async for`. Wrap it in `contextlib.aclosing` to wait for its thread when you leave early.
+    """As `stream()`, for `async for`. Wrap it in `contextlib.aclosing` to wait for its end when you leave early.
 
     Example:
         >>> import asyncio
