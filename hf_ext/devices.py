@@ -33,6 +33,15 @@ def is_split(model: PreTrainedModel) -> bool:
     return len(devices) > 1 or devices.pop().type == "meta"
 
 
+def resident_weights(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Parameters and buffers, but not the offloaded ones, which come and go while another thread's pass runs."""
+    hook = vars(module).get("_hf_hook")
+    offloading = [each for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", False)]
+    own = [] if offloading else [t for t in (*module._parameters.values(), *module._buffers.values()) if t is not None]
+    children = () if any(each.place_submodules for each in offloading) else module._modules.values()
+    return own + [tensor for child in children if child is not None for tensor in resident_weights(child)]
+
+
 def send(array: np.ndarray, device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(array)
     # Only CUDA is sure to have read the array by the time that a non-blocking copy returns (pytorch#139550).

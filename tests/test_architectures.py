@@ -146,3 +146,11 @@ def test_a_prompt_tuned_encoder_decoder():
     expected = model.generate(**TOKENIZER("a", return_tensors="pt"), max_new_tokens=4)[:, 1:].tolist()
     assert ids_of(generate(model, TOKENIZER, "a", max_new_tokens=4)) == expected
     assert generate(model, TOKENIZER, "a", grammar=bool, logprobs=0)[0].valid
+
+
+@pytest.mark.parametrize("name", ["falcon_mamba", "jamba", "mamba", "mamba2"])
+def test_a_state_is_kept_where_too_few_tokens_would_show_its_loss(name):
+    model, options = tiny(name).bfloat16(), {"grammar": GRAMMARS, "max_new_tokens": 14, "logprobs": 0}
+    prompts = ["the work of the licensor " * 9 + end for end in ("and you", "or the one", "a")]
+    ours, plain = (generate(model, TOKENIZER, prompts, fast=fast, batch_size=1, **options) for fast in (True, False))
+    assert [done.logprobs[0] for done in ours] == pytest.approx([done.logprobs[0] for done in plain], abs=0.03)

@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 def test_this_machine():
     result = command("check")
     assert result.status == 0, result.out
-    assert result.out.count("ok      cpu: ") == 9 and "transformers 5." in result.out
+    assert result.out.count("ok      cpu: ") == 11 and "transformers 5." in result.out
 
 
 def test_a_model_gets_its_route_and_its_speed(tmp_path):

@@ -40,7 +40,7 @@ def is_private(name):
 def defined(nodes):
     """The names that a module gives to its functions, classes, variables and attributes."""
     stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
-    named = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    named = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)}
     return named | {getattr(node, "attr", None) or getattr(node, "id", None) for node in stored}
 
 

@@ -5,18 +5,22 @@ import contextlib
 import gc
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from support import ids_of, passes_of, small_tokenizer, tiny_model
 
-from hf_ext import Grammar, astream, classify, generate, stream
+from hf_ext import Grammar, PrefixCache, astream, classify, generate, stream
 from hf_ext.engine.passes.trial import trial_of
 from hf_ext.engine.row import Row
+from hf_ext.sequence.sequence import Sequence
 
 TOKENIZER = small_tokenizer()
 OPTIONS = {"do_sample": True, "max_new_tokens": 40, "suppress_tokens": [TOKENIZER.eos_token_id]}
@@ -188,7 +192,66 @@ def test_autocast_is_kept_for_each_call(model):
 def test_slow_masks_are_computed_in_threads(model, monkeypatch):
     options = {"grammar": Grammar.regex("[a-z ]{30}"), "do_sample": True, "seed": 0}
     expected, names = ids_of(generate(model, TOKENIZER, list("abc"), **options)), set()
-    monkeypatch.setattr("hf_ext.engine.row._SLOW_MASK", 0)
+    monkeypatch.setattr("hf_ext.engine.row._THREADED_MASK", 0)
     with model.register_forward_hook(lambda *_: names.update(thread.name[:12] for thread in threading.enumerate())):
         assert ids_of(generate(model, TOKENIZER, list("abc"), **options)) == expected
     assert "hf_ext.masks" in names - {thread.name[:12] for thread in threading.enumerate()}
+
+
+def test_a_slow_grammar_holds_up_no_other_call(model, monkeypatch):
+    usual, release, masks = Sequence.fill, threading.Event(), []
+
+    def fill(sequence, *arguments):
+        if sequence.bound and masks.append(None) is None and len(masks) > 3:
+            release.wait(20)
+        return usual(sequence, *arguments)
+
+    monkeypatch.setattr(Sequence, "fill", fill)
+    monkeypatch.setattr(Row, "is_slow", property(lambda row: row.rules.limit == 9))
+    monkeypatch.setattr("hf_ext.engine.row._THREADED_MASK", -1)
+    endless = stream(model, TOKENIZER, "a", **OPTIONS | {"max_new_tokens": 2000})
+    next(endless)
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(endless):
+        slow = pool.submit(generate, model, TOKENIZER, "b", grammar=Grammar.regex("[a-z]{30}"), max_new_tokens=9)
+        while len(masks) <= 3:
+            time.sleep(0.002)
+        assert generate(model, TOKENIZER, REQUESTS[0], **OPTIONS) and not slow.done()
+        release.set()
+
+
+def test_training_that_begins_meanwhile_changes_no_token():
+    model, passes = tiny_model(TOKENIZER, attention_dropout=0.5, model_type="gpt2", resid_pdrop=0.5), []
+    expected = generate(model, TOKENIZER, REQUESTS[0], **OPTIONS)
+
+    def train(*_):
+        passes.append(len(passes) == 5 and model.train())
+
+    with model.get_input_embeddings().register_forward_hook(train):
+        assert generate(model, TOKENIZER, REQUESTS[0], prefix_cache=PrefixCache(), **OPTIONS) == expected
+    assert model.training
+
+
+def test_threads_on_an_offloaded_model(model):
+    from accelerate import cpu_offload
+
+    expected = [generate(model, TOKENIZER, request, **OPTIONS | {"max_new_tokens": 4}) for request in REQUESTS]
+    cpu_offload(model, torch.device("cpu"))
+    trial, options = trial_of(model), OPTIONS | {"max_new_tokens": 4, "prefix_cache": PrefixCache()}
+    with ThreadPoolExecutor(4) as pool:
+        assert (
+            list(pool.map(lambda request: generate(model, TOKENIZER, request, **options), REQUESTS * 2)) == expected * 2
+        )
+    assert trial_of(model) is trial
+
+
+@pytest.mark.slow
+def test_a_script_may_end_with_a_stream_open_and_a_cache_filled():
+    script = """
+from support import small_tokenizer, tiny_model
+from hf_ext import PrefixCache, stream
+cache, tokenizer = PrefixCache(), small_tokenizer()
+deltas = stream(tiny_model(tokenizer), tokenizer, "a", min_new_tokens=2000, max_new_tokens=2000, prefix_cache=cache)
+next(deltas)
+"""
+    ended = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")

@@ -225,3 +225,9 @@ def test_classify_sees_the_image(vision):
             totals.append(logits.log_softmax(1)[range(len(target)), target].sum().item())
         found = torch.tensor([*result.probabilities.values()], dtype=torch.double).log()
         assert found.tolist() == pytest.approx(torch.tensor(totals).log_softmax(0).tolist(), abs=1e-3)
+
+
+def test_an_image_that_fits_only_alone_runs(vision, monkeypatch):
+    monkeypatch.setattr("hf_ext.engine.memory.pool.Pool._fits", lambda _, sizes: not sizes)
+    monkeypatch.setattr("hf_ext.engine.memory.pool._LEAST_SIZE", 1)
+    assert tokens(*vision, about(RED), fast=True) == [alone(*vision, about(RED))]

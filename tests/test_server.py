@@ -218,7 +218,11 @@ def test_the_owners_options_hold():
     with serve(MODEL, TOKENIZER, watermark=mark, max_new_tokens=60, temperature=2.0) as server:
         reply = ask(server, max_tokens=500, **ENDLESS)
         assert reply.usage.completion_tokens == 60 and reply.choices[0].hf_ext["watermarked"] is not None
-    with serve(MODEL, TOKENIZER, grammar=bool) as server:
+    with pytest.raises(ValueError, match="no option logit_bias"):
+        serve(MODEL, TOKENIZER, logit_bias={"5": 1})
+    with serve(MODEL, TOKENIZER, grammar=bool, sequence_bias={(5,): -100.0}) as server:
+        assert post(server, {"messages": chat(), "logit_bias": {"5": 0}}).status_code == 400
+        assert post(server, {"prompt": [-1]}, "/completions").status_code == 400
         assert ask(server, response_format={"type": "text"}).choices[0].message.content in ("true", "false")
         assert post(server, {"messages": chat(), "response_format": {"type": "json_object"}}).status_code == 400
     assert torch.equal(before, torch.get_rng_state())

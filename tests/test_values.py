@@ -13,6 +13,7 @@ from support import Prefer, batching, chat, run, small_tokenizer, texts, tiny_mo
 from transformers import LogitsProcessor
 
 from hf_ext import Grammar, GrammarError, GrammarLogitsProcessor, Quote, Quoted, fast_decode, generate, stream
+from hf_ext.engine.passes.trial import trial_of
 from hf_ext.grammar import matchers
 from hf_ext.grammar.grammar import source_of
 from hf_ext.sources.numerals import find_numerals
@@ -52,6 +53,9 @@ def wanting(text, prompt=PROMPT):
             if data.startswith(so_far) and so_far != data:
                 output.logits[0, row, VOCABULARY.spell(data[len(so_far) :][:1])] = 50
 
+    # The script follows one sequence, which a trial of several would upset. So it comes later, as a library's hook.
+    trial_of(model)
+    note.__module__ = script.__module__ = "torch.scripted"
     model.register_forward_pre_hook(note, with_kwargs=True)
     model.register_forward_hook(script)
     return model

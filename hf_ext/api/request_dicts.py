@@ -65,7 +65,8 @@ def _read_ids(value: Any, name: str, model: PreTrainedModel) -> Prompt:
     ids = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(ids, list | tuple) or not ids or not all(type(token) is int for token in ids):
         raise TypeError(f'"{name}" must be one flat list of integers, with at least one.')
-    if not 0 <= min(ids) <= max(ids) < (size := len(model.get_input_embeddings().weight)):
+    size = len(model.get_input_embeddings().weight)
+    if not 0 <= min(ids) <= max(ids) < size:
         raise ValueError(f'"{name}" must be from 0 to {size - 1}. Check that they come from this model\'s tokenizer.')
     return Prompt(list(ids), begins_text=False)
 

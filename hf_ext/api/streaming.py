@@ -1,6 +1,7 @@
 """Hand a call's deltas to a reader, who may leave at any time."""
 
 import asyncio
+import atexit
 import contextlib
 import copy
 import functools
@@ -8,6 +9,7 @@ import queue
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Executor
+from weakref import WeakSet
 
 from hf_ext.api.notebook import show_live
 from hf_ext.devices import DeviceMode, input_device
@@ -32,6 +34,7 @@ class _Source:
         self._mode = mode or DeviceMode.current(input_device(router.model))
         self._lock, self._is_stopped, self._has_spoken = threading.Lock(), False, False
         self._stops: list[Callable[[], None]] = []
+        _sources.add(self)
 
     def take_mode(self) -> None:
         """Autocast counts whether it was on at the call or is on at the first read."""
@@ -80,6 +83,16 @@ class _Source:
         with self._lock:
             while self._stops:
                 self._stops.pop(0)()
+
+
+_sources: WeakSet[_Source] = WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Python aborts if it exits while another thread is inside torch."""
+    for source in list(_sources):
+        source.stop()
 
 
 def _event(item: Delta | Finished | BaseException) -> Delta | Finished:

@@ -61,7 +61,9 @@ class Decoding(Task):
         """Its picks in a pass of so many `rows`, and `size` tokens so far. With a time limit it takes only one."""
         self._began = self._began or time.monotonic()
         row = self.row
-        return [row.pick()] if self._drafter is None or row.rules.timed else self._drafter.draft(row, rows, size)
+        if self._drafter is None or row.rules.timed or row.is_slow:
+            return [row.pick()]
+        return self._drafter.draft(row, rows, size)
 
     def accept(self, picks: list[Pick], outcomes: list[Outcome]) -> int:
         """Append the picks up to the first that differs from the draft. Return how many fed tokens have proved right.

@@ -2,12 +2,11 @@
 
 import hashlib
 from collections import defaultdict
-from itertools import chain
 
 import torch
 from transformers import PreTrainedModel
 
-from hf_ext.devices import input_device
+from hf_ext.devices import input_device, resident_weights
 from hf_ext.engine.passes.hooks import users_hooks
 
 _SCALARS = (bool, int, float, str)
@@ -28,14 +27,15 @@ def settings_digest(model: PreTrainedModel) -> bytes:
         found += [
             (name, value) for name, value in vars(module).copy().items() if name not in _IGNORED and _is_plain(value)
         ]
-    found += [(t.device, t.dtype, t.is_inference() or t._version) for t in model.parameters() if not t.is_meta]
+    parameters = (tensor for tensor in resident_weights(model) if isinstance(tensor, torch.nn.Parameter))
+    found += [(t.device, t.dtype, t.is_inference() or t._version) for t in parameters]
     return hashlib.sha256(repr(found).encode()).digest()
 
 
 def weights_digest(model: PreTrainedModel) -> bytes:
     """A checksum of every weight, since fused optimisers and writes through `.data` leave no other trace."""
     sums = defaultdict(list)
-    for tensor in chain(model.parameters(), model.buffers()):
+    for tensor in dict.fromkeys(resident_weights(model)):
         # Quantisers' tensor subclasses keep their values in inner tensors.
         inner = getattr(tensor, "__tensor_flatten__", None)
         for part in [getattr(tensor, name) for name in inner()[0]] if inner else [tensor]:

@@ -32,16 +32,16 @@ _users: Counter[torch.nn.Module] = Counter()  # for each module taken out of tra
 
 
 @contextlib.contextmanager
-def evaluating(model: PreTrainedModel) -> Iterator[None]:
-    """Switch dropout off. Each module is put back as it was when the last of overlapping calls ends."""
+def evaluating(model: torch.nn.Module | list[torch.nn.Module]) -> Iterator[None]:
+    """Switch dropout off, in a model or in its list of modules. Each module is put back as it was when the last of overlapping calls ends."""
     mine: list[torch.nn.Module] = []
     try:
         with _lock:
-            for module in model.modules():
+            for module in model if isinstance(model, list) else model.modules():
                 if module.training or module in _users:
                     mine.append(module)
                     _users[module] += 1
-                    module.training = False
+                    vars(module)["training"] = False
         yield
     finally:
         with _lock:

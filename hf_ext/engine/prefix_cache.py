@@ -1,8 +1,9 @@
 """Keep the keys and values of prefixes from one call to the next."""
 
 import functools
+import sys
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from hf_ext.checks import check_count
@@ -53,8 +54,9 @@ class PrefixCache:
         if held is not None:
             release(held.engine, held.keeper)
 
-    def __del__(self) -> None:
-        self.clear()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by when this module's names are gone
+            self.clear()
 
     def __reduce__(self) -> tuple[type, tuple[int | None]]:
         """A copy is empty."""

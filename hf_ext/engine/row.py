@@ -5,7 +5,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -20,7 +20,9 @@ from hf_ext.sequence.numbers import NumberPart
 from hf_ext.sequence.sequence import Sequence
 from hf_ext.watermark.variety import OPENING_NATS
 
-_SLOW_MASK = 0.001  # seconds
+# In seconds. A mask that takes the first is worth a thread. After one that takes the second, the row neither drafts nor
+# jumps, so that the engine's own thread computes none of its masks.
+_THREADED_MASK, _SLOW_MASK = 0.001, 0.05
 
 
 @dataclass(frozen=True)
@@ -48,23 +50,28 @@ class PendingMask:
 
     def __init__(self, compute: Callable[[], Mask]) -> None:
         self._compute: Callable[[], Mask] | None = compute
+        self._future: Future[Mask] | None = None
         self._mask: Mask = None
         self.seconds = 0.0
 
     def start(self, threads: Executor) -> None:
-        if self._compute is not None:
-            self._compute = threads.submit(self._timed, self._compute).result
+        if self._compute is not None and self._future is None:
+            self._future = threads.submit(self._timed, self._compute)
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._future is not None and not self._future.done()
 
     def fill(self) -> Mask:
         """If that raises, the row is lost, and has no mask from then on."""
         if (compute := self._compute) is not None:
             self._compute = None
-            self._mask = self._timed(compute)
+            self._mask = self._timed(compute) if self._future is None else self._future.result()
         return self._mask
 
     def _timed(self, compute: Callable[[], Mask]) -> Mask:
         start, mask = time.thread_time(), compute()
-        self.seconds += time.thread_time() - start
+        self.seconds = time.thread_time() - start
         return mask
 
 
@@ -99,7 +106,7 @@ class Row:
         self.start = self.length = len(prompt)
         self.finished = False
         self.nats_left = OPENING_NATS if rules.variety else 0.0  # surprisal still to come before the watermark begins
-        self._mask, self._is_draft, self._has_slow_masks = PendingMask(lambda: None), False, False
+        self._mask, self._is_draft, self._mask_seconds = PendingMask(lambda: None), False, 0.0
         self.scores: list[TokenScore] | None = sequences[0].scores if sequences else None
         self._free = 0
         self._next: int | None = None  # a forced token that is still to be picked
@@ -119,9 +126,16 @@ class Row:
         return self.rules.noise.unmarked if self.in_opening else self.rules.noise
 
     def start_mask(self, threads: Executor) -> None:
-        """Most masks take less time than handing them to a thread would."""
-        if self._has_slow_masks:
+        if self._mask_seconds > _THREADED_MASK:
             self._mask.start(threads)
+
+    @property
+    def is_slow(self) -> bool:
+        return self._mask_seconds > _SLOW_MASK
+
+    @property
+    def awaits_slow_mask(self) -> bool:
+        return self.is_slow and self._mask.is_under_way
 
     def pick(self) -> Pick:
         bound = any(sequence.bound for sequence in self._sequences)
@@ -179,9 +193,9 @@ class Row:
 
     def _forced(self) -> int | None:
         """The next token, if no scores could change it. Where none can be forced, the mask is left for later."""
-        self._has_slow_masks = self._mask.seconds > _SLOW_MASK
+        self._mask_seconds = self._mask.seconds
         self._mask = PendingMask(functools.partial(_filled, self._sequences, self.rules.ends))
-        if not self._is_draft and not any(sequence.may_force for sequence in self._sequences):
+        if not self._is_draft and (self.is_slow or not any(sequence.may_force for sequence in self._sequences)):
             return None
         if (mask := self._mask.fill()) is None or np.count_nonzero(mask) != 1:
             return None

@@ -1,7 +1,6 @@
 """Take steps for the work of all callers: admit tasks, run passes, and deal with failures and with a full pool."""
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,17 +9,19 @@ from weakref import WeakSet
 import torch
 
 from hf_ext.devices import out_of_memory
+from hf_ext.engine.decoding import Decoding
 from hf_ext.engine.memory.keeper import Keeper
 from hf_ext.engine.memory.layout import Layout
 from hf_ext.engine.memory.pool import Pool, PoolBroken, PoolFull
 from hf_ext.engine.memory.tree import Origin, Tree
 from hf_ext.engine.passes.adapters import CannotMix
 from hf_ext.engine.passes.batch import Batch
-from hf_ext.engine.step import FEW_TOKENS, TextPass, branch_of, has_media_next, media_pass
+from hf_ext.engine.step import FEW_TOKENS, TextPass, TrainingBegan, branch_of, has_media_next, media_pass
 from hf_ext.engine.work import Task, Work
 
 # Prompt tokens in one pass: enough to keep the device busy, and few enough to bound the activations.
 _PREFILL_CPU, _PREFILL_ACCELERATOR = 512, 4096
+_MASK_THREADS = 32
 
 
 class Scheduler:
@@ -29,14 +30,13 @@ class Scheduler:
     def __init__(self, layout: Layout) -> None:
         self.tree, self.works = Tree(layout), list[Work]()
         self._keepers: WeakSet[Keeper] = WeakSet()
-        self._mixes_adapters = not layout.expanded
-        self._rest()
+        self._mixes_adapters, self._mask_threads = not layout.expanded, _new_threads()
+        self._usual_prefill = _PREFILL_CPU if layout.devices[0].type == "cpu" else _PREFILL_ACCELERATOR
+        self._lift_limits()
 
-    def _rest(self) -> None:
+    def _lift_limits(self) -> None:
         """Forget what a lack of memory has taught."""
-        self._most_tasks, self._at_any_cost = math.inf, False
-        self._prefill = _PREFILL_CPU if self.tree.layout.devices[0].type == "cpu" else _PREFILL_ACCELERATOR
-        self._mask_threads = ThreadPoolExecutor(os.cpu_count(), "hf_ext.masks")  # which starts none until it is used
+        self._most_tasks, self._prefill, self._at_any_cost = math.inf, self._usual_prefill, False
 
     def add(self, work: Work) -> None:
         self.works.append(work)
@@ -51,7 +51,9 @@ class Scheduler:
             self._clear_up(work)
             if not self.works:
                 self._mask_threads.shutdown()
-                self._rest()
+                self._mask_threads = _new_threads()
+            if not self.works or work.error is not None:  # it may be the one that took the memory
+                self._lift_limits()
             self.shrink()
             work.end()
 
@@ -78,7 +80,7 @@ class Scheduler:
                     work.report()
             for task in [task for task in work.running if task.finished]:
                 self._stop(task, keeps=True)
-                self._most_tasks += 1
+                self._most_tasks, self._prefill = self._most_tasks + 1, min(2 * self._prefill, self._usual_prefill)
             if work.is_done:
                 self.remove(work)
         self.shrink()
@@ -132,18 +134,25 @@ class Scheduler:
         for branch in branches:
             self.tree.release(branch.tip, branch)
 
-    def _text_pass(self, tasks: list[Task]) -> None:
+    def _text_pass(self, tasks: list[Task]) -> bool:
+        rows = {task: task.row for task in tasks if isinstance(task, Decoding)}
+        for row in rows.values():
+            row.start_mask(self._mask_threads)
+        if len(self.works) > 1:  # a slow grammar holds up no other call
+            tasks = [task for task in tasks if task not in rows or not rows[task].awaits_slow_mask] or tasks
         for task in tasks:
             self._place(task)  # an earlier pass of this step may have computed its tokens
-        TextPass(self.tree, tasks, self._prefill, self._mask_threads).run(self._at_any_cost)
+        return TextPass(self.tree, tasks, self._prefill).run(self._at_any_cost)
 
-    def _attempt(self, tasks: list[Task], run: Callable[[list[Task]], None]) -> None:
+    def _attempt(self, tasks: list[Task], run: Callable[[list[Task]], bool]) -> None:
         """If the pass fails, each call's part runs alone, so that only the call at fault gets the error."""
         if not (tasks := [task for task in tasks if task.branch is not None and task.work.error is None]):
             return
         try:
-            run(tasks)
-            self._at_any_cost = False
+            if run(tasks):
+                self._at_any_cost = False
+            return
+        except TrainingBegan:
             return
         except PoolFull:
             self._at_any_cost = not self._make_room(1)
@@ -205,6 +214,11 @@ class Scheduler:
             self._clear_up(work)
         self.tree.pool = Pool(self.tree.layout)
         return had_some
+
+
+def _new_threads() -> ThreadPoolExecutor:
+    """It starts none until it is used."""
+    return ThreadPoolExecutor(_MASK_THREADS, "hf_ext.masks")
 
 
 def _grouped(tasks: list[Task], key: Callable[[Task], Hashable]) -> list[list[Task]]:

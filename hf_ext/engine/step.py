@@ -1,18 +1,20 @@
 """One pass for some tasks: choose its tokens, run the model, pick, and record."""
 
+import contextlib
 import itertools
 from collections import defaultdict
-from concurrent.futures import Executor
+from collections.abc import Iterator
 
 from hf_ext.engine.decoding import Decoding
 from hf_ext.engine.memory.tree import Branch, Tree
+from hf_ext.engine.model import evaluating
 from hf_ext.engine.passes.batch import Batch, Feed
 from hf_ext.engine.passes.hooks import watching
 from hf_ext.engine.passes.media import compute_media
 from hf_ext.engine.row import Pick
 from hf_ext.engine.sampler import choose
 from hf_ext.engine.scoring import Asked, Scoring, record_answers
-from hf_ext.engine.work import Task, Work
+from hf_ext.engine.work import Context, Task, Work
 
 FEW_TOKENS = 32  # so many new tokens of a row never count as a prompt
 _MOST_SCORED = 256  # rows of logits for one call's scoring
@@ -23,31 +25,42 @@ def branch_of(task: Task) -> Branch:
     return task.branch
 
 
+class TrainingBegan(Exception):
+    """Another thread has switched dropout on during the pass, which must run again."""
+
+
+@contextlib.contextmanager
+def _using(context: Context) -> Iterator[None]:
+    with evaluating(context.modules), watching(context.modules, context.tried_hooks):
+        yield
+        if any(module.training for module in context.modules):
+            raise TrainingBegan
+
+
 def has_media_next(tree: Tree, task: Task) -> bool:
     return task.media is not None and any(run.is_media for run in Batch(tree).lacking(branch_of(task))[:1])
 
 
-def media_pass(tree: Tree, task: Task, at_any_cost: bool) -> None:
+def media_pass(tree: Tree, task: Task, at_any_cost: bool) -> bool:
     batch, context = Batch(tree), task.work.context
     run = batch.lacking(branch_of(task))[0]
     batch.add_run(run, len(run.tokens))
     batch.reserve(at_any_cost)
-    with watching(context.modules, context.tried_hooks):
+    with _using(context):
         compute_media(context.packed, batch)
     batch.commit()
     tree.trim(run)
+    return True
 
 
 class TextPass:
     """Reads up to `room` tokens of prompts, shared evenly among the calls. If it fails, no task has changed."""
 
-    def __init__(self, tree: Tree, tasks: list[Task], room: int, mask_threads: Executor) -> None:
+    def __init__(self, tree: Tree, tasks: list[Task], room: int) -> None:
         self._tree, self._tasks, self._batch = tree, tasks, Batch(tree)
         self._picks: dict[Decoding, list[Pick]] = {}
         self._families: dict[Work, list[Feed]] = defaultdict(list)
         rows = [task for task in tasks if isinstance(task, Decoding)]
-        for task in rows:
-            task.row.start_mask(mask_threads)
         self._add_prompts(room)
         for task in rows:
             if self._lacking(task) <= FEW_TOKENS:
@@ -67,17 +80,20 @@ class TextPass:
             before, share, scored = len(batch.feeds), -(-room // (len(reading) - served)), 0
             for task in reading[work]:
                 most = share
+                if self._tree.layout.is_stepwise and share > 0:  # which reads a prompt quickly only in one go
+                    most = self._lacking(task)
                 if isinstance(task, Scoring):
-                    most = min(share, self._lacking(task) - len(task.asked) + _MOST_SCORED - scored)
+                    most = min(most, self._lacking(task) - len(task.asked) + _MOST_SCORED - scored)
                 added = batch.add(branch_of(task), most)
                 share, room = share - added, room - added
                 scored += max(0, len(task.asked) - self._lacking(task)) if isinstance(task, Scoring) else 0
             if isinstance(reading[work][0], Scoring) and len(batch.feeds) > before:
                 self._families[work] = list(batch.feeds.values())[before:]
 
-    def run(self, at_any_cost: bool) -> None:
+    def run(self, at_any_cost: bool) -> bool:
+        """False if there was nothing to feed."""
         if not self._batch.size:
-            return
+            return False
         try:
             self._draft()
             self._batch.reserve(at_any_cost)
@@ -86,6 +102,7 @@ class TextPass:
             for task in self._picks:
                 self._tree.rewind(branch_of(task), len(task.tokens))
             raise
+        return True
 
     def _draft(self) -> None:
         batch = self._batch
@@ -110,7 +127,7 @@ class TextPass:
         wanted += [
             batch.index_of(branch_of(t), t.first_wanted + n) for t, size in answered.items() for n in range(size)
         ]
-        with watching(context.modules, context.tried_hooks):
+        with _using(context):
             logits = context.packed.logits(batch, _known(wanted), list(self._families.values()))
         for task, picks in self._picks.items():  # a GPU is still at work on the pass
             with task.work.own_errors():

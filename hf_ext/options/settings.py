@@ -16,6 +16,7 @@ from hf_ext.watermark import GumbelWatermark
 
 _DEFAULT_NEW_TOKENS = 1024
 _DEFAULT_TOP_K = 50  # transformers' own
+_LEAST_TEMPERATURE = 1e-6  # as good as greedy, and far from overflowing
 _FLOATS = ("temperature", "repetition_penalty", "encoder_repetition_penalty")
 _NO_PLACE = ("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _OTHER_SPELLINGS = {"schema": "grammar=", "max_tokens": "max_new_tokens="}
@@ -52,6 +53,8 @@ class Settings:
         self.penalties = Penalties(*(_checked_penalty(name, self._take(name)) for name in _PENALTIES))
         # JSON writes 2.0 as 2, which transformers refuses for these.
         self.kwargs |= {name: float(value) for name in _FLOATS if type(value := self.kwargs.get(name)) is int}
+        if type(temperature := self.kwargs.get("temperature")) is float and temperature > 0:
+            self.kwargs["temperature"] = max(temperature, _LEAST_TEMPERATURE)
         for name in _NO_PLACE:
             if self.kwargs.get(name):
                 raise ValueError(f"A Completion has no place for {name}. Use model.generate() with our plug-ins.")

@@ -58,7 +58,12 @@ def sampling(device: torch.device) -> str | None:
 
 
 def flash_attention(device: torch.device) -> str | None:
-    sizes = [1, 5, 70], [300, 9, 70]  # of each row's queries, and of its keys
+    """The kernel has a path of its own for one query in every row."""
+    return _flash_error(device, ([1, 5, 70], [300, 9, 70])) or _flash_error(device, ([1, 1, 1], [300, 9, 70]))
+
+
+def _flash_error(device: torch.device, sizes: tuple[list[int], list[int]]) -> str | None:
+    """`sizes` has each row's number of queries, and of keys."""
     states = [
         torch.randn(sum(own), heads, 64, generator=_random()).bfloat16()
         for own, heads in zip([*sizes, sizes[1]], (6, 2, 2), strict=True)

@@ -16,10 +16,13 @@ from hf_ext.engine.prefix_cache import PrefixCache
 from hf_ext.grammar.grammar import Grammar
 from hf_ext.results import Completion
 
+_SMALL_DELTA = dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim"], 16)
+_SMALL_DELTA |= dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2)
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "full attention": ("llama", {}),
     "sliding windows": ("mistral", {"sliding_window": 9}),
-    "recurrent layers": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "recurrent layers": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], **_SMALL_DELTA}),
 }
 _SHARED = "The harbour office opens at nine, and closes when the last ferry has left. "
 _PROMPTS = [_SHARED * 3 + "When does it open?", _SHARED * 3 + "Who", _SHARED + "The ferry", "A"]

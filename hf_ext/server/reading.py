@@ -4,7 +4,7 @@ import dataclasses
 import secrets
 from typing import Any, NamedTuple
 
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from hf_ext.api.arguments import Arguments
 from hf_ext.engine.prefix_cache import PrefixCache
@@ -16,6 +16,7 @@ from hf_ext.server.errors import Refusal
 from hf_ext.tokens.chats import tokenizer_of
 
 _NOT_FOR_SERVERS = ("streamer", "custom_generate", "progress", "continuous_batching_config", "cache", "past_key_values")
+_KNOWN = {*vars(GenerationConfig()), "assistant_model", "assistant_tokenizer", "tokenizer", "synced_gpus"}
 _BUDGETS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": 8192, "xhigh": 32768}  # reasoning tokens
 _PROBE = {"prompt": "Hello 1", "seed": 0}
 _MISTAKES = (ValueError, TypeError, LookupError, AttributeError, RecursionError)  # which the library raises for JSON
@@ -41,6 +42,8 @@ class Reader:
         requests = self._arguments.requests([_PROBE])
         self._arguments.router(requests)
         self._owners = requests[0].options
+        for name in self._owners.settings.kwargs.keys() - _KNOWN:
+            raise ValueError(f"serve() has no option {name}=. It takes generate()'s keywords.")
         if len(requests) > 1 or self._owners.settings.beams > 1:
             raise ValueError("A server's clients choose n, and it runs no beams. Pass num_beams=1 and no samples.")
 
@@ -76,7 +79,7 @@ class Reader:
 
     def _fields(self, body: Body) -> dict[str, Any]:
         """A null, or an empty list, would turn off one of the owner's options."""
-        fields = {name: value for name, value in body if value is not None and value != [] and name != "messages"}
+        fields = {name: value for name, value in body if value not in (None, [], {}) and name != "messages"}
         controls, is_marked = self._owners.controls, self._owners.watermark is not None
         for name in ("temperature", "top_p"):
             if is_marked and fields.get(name, 1) < _LEAST_RANDOMNESS:
@@ -87,6 +90,8 @@ class Reader:
             fields.pop("parallel_tool_calls", None)
         for name in fields.keys() & {"response_format", "tools"} if controls.grammar is not None else ():
             raise Refusal(f"This server has a grammar of its own. Leave out {name}.", name)
+        if "logit_bias" in fields and self._options.get("sequence_bias"):
+            raise Refusal("This server has a bias of its own. Leave out logit_bias.", "logit_bias")
         if stop := fields.pop("stop", None):
             fields["stop"] = [*([stop] if isinstance(stop, str) else stop), *map(bytes.decode, controls.stops)]
         if isinstance(body, TextBody):

@@ -15,6 +15,8 @@ import numpy as np
 from hf_ext.engine.memory.layout import Layout
 from hf_ext.engine.memory.pool import Extent, Pool
 
+_FEW_STEPS = 32  # the most tokens that a stepwise layer takes one by one, for the sake of a shared prefix
+
 State = dict[int, Any]  # transformers' cache layer, for each recurrent layer. It is never changed in place.
 
 
@@ -93,6 +95,8 @@ class Tree:
         if origin not in self._roots:
             self._roots[origin] = Run(None, tokens[:0], origin, self.pool)
         run, shared, alike = self._longest_match(self._roots[origin], tokens[:shareable])
+        if self.layout.is_stepwise and shareable - shared > _FEW_STEPS:
+            run, shared, alike = self._roots[origin], 0, 0
         run = run if shared == run.end else self.split(run, shared)
         # Where it could not go on from the point at which it parts from another, it leaves such a point for the next.
         ends = {alike, len(tokens), *(() if media is None else (media.start, media.end))}

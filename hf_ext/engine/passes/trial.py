@@ -10,11 +10,12 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel, modeling_utils
 
-from hf_ext.devices import autocast_dtype, input_device, out_of_memory
+from hf_ext.devices import autocast_dtype, input_device, out_of_memory, resident_weights
 from hf_ext.engine.memory.layout import Layout
-from hf_ext.engine.memory.tree import Branch, Origin, Tree
+from hf_ext.engine.memory.tree import Branch, MediaSpan, Origin, Tree
 from hf_ext.engine.passes import hooks
 from hf_ext.engine.passes.batch import Batch
 from hf_ext.engine.passes.forward import PackedModel
@@ -67,7 +68,13 @@ def media_obstacle(model: PreTrainedModel, trial: Trial, prompt: Prompt) -> str 
         return "its media have no placeholders, or no text after them"
     with _lock:
         if (kinds := frozenset(prompt.media.kinds)) not in trial.media_obstacles:
-            trial.media_obstacles[kinds] = _obstacle_in(lambda: _try_media(model, trial, prompt))
+            packed = PackedModel(model, hooks.bypass(list(model.modules()), trial.changing_hooks))
+            own: list[Any] = []
+            if obstacle := _obstacle_in(
+                lambda: own.extend([media_span(packed, prompt), _own_media_logits(packed, prompt)])
+            ):
+                return obstacle  # which may be this prompt's alone
+            trial.media_obstacles[kinds] = _obstacle_in(lambda: _try_media(packed, trial.layout, prompt, *own))
         return trial.media_obstacles[kinds]
 
 
@@ -84,7 +91,7 @@ def _try_new_hooks(model: PreTrainedModel, modules: list[torch.nn.Module]) -> No
 def _structure(model: PreTrainedModel, modules: list[torch.nn.Module]) -> Hashable:
     config = model.config.get_text_config()
     parts = tuple((id(m), id(type(m).forward), id(vars(m).get("forward")), _is_compiled(m)) for m in modules)
-    weights = frozenset((p.dtype, p.device) for m in modules for p in m._parameters.values() if p is not None)
+    weights = frozenset((p.dtype, p.device) for p in resident_weights(model))
     settings = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "is_causal")]
     return parts, weights, *settings, config._attn_implementation, id(_attention_function(model))
 
@@ -137,20 +144,32 @@ def _try_text(model: PreTrainedModel, modules: list[torch.nn.Module], trial: Tri
     with intercept(survey.attend, plain.outer, survey.wrappers):
         expected = _own_logits(plain, ids, survey.cache)
     survey.finish(len(ids), passes=2)
-    tolerance = _tolerance(plain)
-    error = _error(_packed_logits(plain, trial.layout, ids), expected)
-    if error > tolerance and trial.layout.recurrent:
-        trial.layout.is_stepwise = True
-        error = _error(_packed_logits(plain, trial.layout, ids), expected)
-    if error > tolerance:
+    trial.layout.is_stepwise = bool(trial.layout.recurrent) and _forgets_its_state(plain, trial.layout, ids[0])
+    if _error(_packed_logits(plain, trial.layout, ids), expected) > _tolerance(plain):
         raise Unpackable("a packed pass of the model gives other logits than its own")
     if trial.changing_hooks:
-        hooked = PackedModel(model, hooks.bypass(modules, trial.changing_hooks))
+        _try_hooks(PackedModel(model, hooks.bypass(modules, trial.changing_hooks)), trial.layout, ids, expected)
+
+
+def _forgets_its_state(packed: PackedModel, layout: Layout, ids: np.ndarray) -> bool:
+    """Some layers start afresh when given several tokens. A few tokens hold too little state to show that, but NaN does."""
+    tree = Tree(layout)
+    branch = tree.open(Origin(None), ids, 0)
+    _feed(packed, tree, {branch: 2})
+    found = tree_leaves([getattr(layer, "recurrent_states", None) for layer in (branch.tip.state or {}).values()])
+    states = [state.fill_(torch.nan) for state in found if isinstance(state, torch.Tensor)]
+    return bool(states) and not _feed(packed, tree, {branch: len(ids)}).isnan().any()
+
+
+def _try_hooks(hooked: PackedModel, layout: Layout, ids: np.ndarray, unhooked: torch.Tensor) -> None:
+    try:
         with intercept(None, hooked.outer):
-            changed = _own_logits(hooked, ids, hooked.new_cache())
-        error = _error(_packed_logits(hooked, trial.layout, ids), changed)
-        if error >= min(tolerance, _SHARE_OF_HOOKS_EFFECT * _error(changed, expected)):
-            raise Unpackable("a forward hook changes values, and may go by position")
+            expected = _own_logits(hooked, ids, hooked.new_cache())
+    except (TypeError, KeyError, AttributeError):
+        return  # they were written for the arguments of a packed pass, and would fail in transformers' loop
+    error = _error(_packed_logits(hooked, layout, ids), expected)
+    if error >= min(_tolerance(hooked), _SHARE_OF_HOOKS_EFFECT * _error(expected, unhooked)):
+        raise Unpackable("a forward hook changes values, and may go by position")
 
 
 def _own_logits(packed: PackedModel, ids: np.ndarray, cache: Any) -> torch.Tensor:
@@ -186,13 +205,15 @@ def _feed(packed: PackedModel, tree: Tree, sizes: dict[Branch, int]) -> torch.Te
     return logits
 
 
-def _try_media(model: PreTrainedModel, trial: Trial, prompt: Prompt) -> None:
-    packed, tree = PackedModel(model, hooks.bypass(list(model.modules()), trial.changing_hooks)), Tree(trial.layout)
+def _own_media_logits(packed: PackedModel, prompt: Prompt) -> torch.Tensor:
     inputs = prompt_inputs(packed, prompt) | {packed.cache_name: packed.new_cache()}
     with intercept(None, packed.outer):
-        inputs = model.prepare_inputs_for_generation(is_first_iteration=True, use_cache=True, **inputs)
-        expected = model(**inputs | packed.keeping(1)).logits[:, -1]
-    span = media_span(packed, prompt)
+        inputs = packed.model.prepare_inputs_for_generation(is_first_iteration=True, use_cache=True, **inputs)
+        return packed.model(**inputs | packed.keeping(1)).logits[:, -1]
+
+
+def _try_media(packed: PackedModel, layout: Layout, prompt: Prompt, span: MediaSpan, expected: torch.Tensor) -> None:
+    tree = Tree(layout)
     branch = tree.open(Origin(None), np.array(prompt.ids), len(prompt.ids) - 1, span)
     if span.start:
         _feed(packed, tree, {branch: span.start})
