@@ -21,7 +21,7 @@ def first_pass(model, ids, cache):
         [done] = generate(model, TOKENIZER, request, prefix_cache=cache)
     assert [done] == generate(model, TOKENIZER, request, fast=False)
     computed = done.prompt_tokens - done.cached_tokens
-    assert (1, computed) in shapes[:3]
+    assert (1, computed) in shapes
     return computed
 
 

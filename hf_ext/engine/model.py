@@ -33,7 +33,7 @@ _users: Counter[torch.nn.Module] = Counter()  # for each module taken out of tra
 
 @contextlib.contextmanager
 def evaluating(model: torch.nn.Module | list[torch.nn.Module]) -> Iterator[None]:
-    """Switch dropout off, in a model or in its list of modules. Each module is put back as it was when the last of overlapping calls ends."""
+    """Switch dropout off, in a model or its listed modules. It comes back when the last of overlapping calls ends."""
     mine: list[torch.nn.Module] = []
     try:
         with _lock:

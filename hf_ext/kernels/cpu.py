@@ -231,7 +231,7 @@ def _truncate(row: _Array, settings: Any, ids: _Array, values: _Array) -> int:
 
 
 @_jit
-def _sample(scores: _Array, mask: _Array, settings: Any, streams: _Array, tokens: _Array, starved: _Array) -> None:
+def _sample_rows(scores: _Array, mask: _Array, settings: Any, streams: _Array, tokens: _Array, starved: _Array) -> None:
     size = scores.shape[1]
     masked, ids, values = np.empty(size, np.float32), np.empty(size, np.int32), np.empty(size, np.float32)
     for r in range(len(scores)):
@@ -288,7 +288,7 @@ def sample(
     scores: torch.Tensor, mask: torch.Tensor | None, truncation: Truncation, streams: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     tokens, starved = np.empty(len(scores), np.int64), np.zeros(len(scores), bool)
-    _sample(*_distribution(scores, mask, truncation), _array(streams, torch.int64), tokens, starved)
+    _sample_rows(*_distribution(scores, mask, truncation), _array(streams, torch.int64), tokens, starved)
     return torch.from_numpy(tokens), torch.from_numpy(starved)
 
 

@@ -59,9 +59,9 @@ def meet_new_hooks(modules: list[torch.nn.Module]) -> bool:
     return is_new
 
 
-def bypass(modules: list[torch.nn.Module], kept: frozenset[int] = frozenset()) -> Wrappers:
-    """Wrappers that skip the user's hooks, but for the `kept` ones."""
-    skipped = (module for module in modules if not kept.issuperset(users_hooks(module)))
+def bypass(modules: list[torch.nn.Module]) -> Wrappers:
+    """Wrappers that skip the user's hooks."""
+    skipped = (module for module in modules if users_hooks(module))
     return {module: lambda _, *args, run=module.forward, **kwargs: run(*args, **kwargs) for module in skipped}
 
 

@@ -68,7 +68,7 @@ def media_obstacle(model: PreTrainedModel, trial: Trial, prompt: Prompt) -> str 
         return "its media have no placeholders, or no text after them"
     with _lock:
         if (kinds := frozenset(prompt.media.kinds)) not in trial.media_obstacles:
-            packed = PackedModel(model, hooks.bypass(list(model.modules()), trial.changing_hooks))
+            packed = PackedModel(model, {} if trial.changing_hooks else hooks.bypass(list(model.modules())))
             own: list[Any] = []
             if obstacle := _obstacle_in(
                 lambda: own.extend([media_span(packed, prompt), _own_media_logits(packed, prompt)])
@@ -148,11 +148,11 @@ def _try_text(model: PreTrainedModel, modules: list[torch.nn.Module], trial: Tri
     if _error(_packed_logits(plain, trial.layout, ids), expected) > _tolerance(plain):
         raise Unpackable("a packed pass of the model gives other logits than its own")
     if trial.changing_hooks:
-        _try_hooks(PackedModel(model, hooks.bypass(modules, trial.changing_hooks)), trial.layout, ids, expected)
+        _try_hooks(PackedModel(model), trial.layout, ids, expected)
 
 
 def _forgets_its_state(packed: PackedModel, layout: Layout, ids: np.ndarray) -> bool:
-    """Some layers start afresh when given several tokens. A few tokens hold too little state to show that, but NaN does."""
+    """Some layers start afresh when given several tokens. A state of NaN shows that in any precision."""
     tree = Tree(layout)
     branch = tree.open(Origin(None), ids, 0)
     _feed(packed, tree, {branch: 2})
@@ -162,6 +162,7 @@ def _forgets_its_state(packed: PackedModel, layout: Layout, ids: np.ndarray) -> 
 
 
 def _try_hooks(hooked: PackedModel, layout: Layout, ids: np.ndarray, unhooked: torch.Tensor) -> None:
+    """With all hooks in place, since one that changes values may rely on one that only looks."""
     try:
         with intercept(None, hooked.outer):
             expected = _own_logits(hooked, ids, hooked.new_cache())
