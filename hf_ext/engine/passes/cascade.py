@@ -26,9 +26,10 @@ class Cascade:
         feeds, long, short = list(keys.batch.feeds.values()), list[Stretch](), list[Stretch]()
         for stretch in keys.stretches:
             copied = (stretch.stop - stretch.first) * len(stretch.readers) * entry_bytes
-            (long if copied >= _WORTH_A_CALL else short).append(stretch)
+            is_a_prompt = any(feed.size > _MANY_QUERIES for feed in stretch.readers)
+            (long if copied >= _WORTH_A_CALL or is_a_prompt else short).append(stretch)
         self._groups = [in_place(keys, part) for stretch in long for part in _old_and_new(stretch)]
-        self._groups += gathered(keys, keys.pieces(short), few_queries=4, few_keys=512)
+        self._groups += gathered(keys, keys.pieces(short), few_queries=4, few_keys=128)
         # For each token, the places of its partial results among all the groups' results.
         tokens = np.concatenate([group.tokens.ravel() for group in self._groups])
         places = np.argsort(tokens, kind="stable")[(tokens < 0).sum() :]

@@ -3,24 +3,25 @@
 BLAS libraries repack the whole matrix for a handful of rows, which can take longer than the product. The same product,
 transposed or in blocks, may avoid that. Which is best depends on the CPU, so each is timed on real work, a few times
 in a process. They differ only in rounding.
+Weights packed by oneDNN were no faster, and take a second copy of the model.
 """
 
 import functools
 import statistics
 import time
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
 
 import torch
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from hf_ext.engine.passes.interception import Wrappers
 
-_TOKENS = range(2, 97)  # with fewer or more, the usual way is the best
+_CLASSES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 160)  # of tokens. With more, the usual way is the best
 _LEAST_WIDTH = 256
 _BLOCK = 32
-_LANES = 8
 _TRIALS = 3
 _WORTH_CHANGING = 0.9  # of the usual way's time
 
@@ -34,21 +35,15 @@ def _in_blocks(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.bmm(inputs.expand(len(blocks), -1, -1), blocks).transpose(0, 1).flatten(1)
 
 
-def _by_onednn(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """oneDNN repacks only its second operand, so the tokens take that place. It compiles a kernel for each shape."""
-    padded = pad(inputs, (0, 0, 0, -len(inputs) % _LANES))
-    return torch.ops.mkldnn._linear_pointwise(weight, padded, None, "none", [], "").T[: len(inputs)].contiguous()
-
-
 _Way = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-_WAYS: tuple[_Way, ...] = (linear, _transposed, _in_blocks, *[_by_onednn] * torch.backends.mkldnn.is_available())
-# Both by the matrix's shape and the number of tokens: from 2, 3, 5, 9, 13 and so on.
+_WAYS: tuple[_Way, ...] = (linear, _transposed, _in_blocks)
+# Both by the matrix's shape and the class of the number of tokens.
 _seconds: dict[tuple[int, ...], list[float]] = defaultdict(list)
 _fastest: dict[tuple[int, ...], _Way] = {}
 
 
 def _multiply(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    case = (*weight.shape, -len(inputs) if len(inputs) < 3 else (len(inputs) - 1) // 4)
+    case = (*weight.shape, bisect_left(_CLASSES, len(inputs)))
     if case in _fastest:
         return _fastest[case](inputs, weight)
     seconds, start = _seconds[case], time.perf_counter()
@@ -63,7 +58,7 @@ def _multiply(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 def _call(layer: torch.nn.Linear, _: object, inputs: torch.Tensor) -> torch.Tensor:
     weight, bias = layer.weight, layer.bias
-    if inputs.numel() // weight.shape[1] not in _TOKENS:
+    if not 0 < inputs.numel() // weight.shape[1] <= _CLASSES[-1]:
         return linear(inputs, weight, bias)
     result = _multiply(inputs.reshape(-1, weight.shape[1]), weight).view(*inputs.shape[:-1], -1)
     return result if bias is None else result.add_(bias)

@@ -80,13 +80,13 @@ class Phrases:
         while pending:
             waiting.remove(name := pending.popleft())
             self._known = {}
-            sample = self._sample(self._rules[name])
+            sample = self._sample_of(self._rules[name])
             if sample.size < self._shortest[name].size:
                 self._shortest[name] = sample
                 pending.extend(user for user in users[name] if user not in waiting)
                 waiting.update(users[name])
 
-    def _sample(self, node: Node) -> Sample:
+    def _sample_of(self, node: Node) -> Sample:
         if isinstance(node, bytes):
             return _literal(node)
         if node is PROGRESS:
@@ -94,9 +94,9 @@ class Phrases:
         if isinstance(node, Name):
             return self._shortest.get(node.name, _UNKNOWN)
         if isinstance(node, Repeat):
-            return self._sample(node.body).times(node.least) if node.least else _EMPTY
+            return self._sample_of(node.body).times(node.least) if node.least else _EMPTY
         if id(node) not in self._known:
-            samples = [functools.reduce(Sample.then, map(self._sample, option), _EMPTY) for option in _wanted(node)]
+            samples = [functools.reduce(Sample.then, map(self._sample_of, option), _EMPTY) for option in _wanted(node)]
             if not node.all_of:
                 sample = min(samples, key=lambda sample: (sample.size, not sample.whole), default=_EMPTY)
             elif len({sample for sample in samples if sample.size > 2}) > 1:
@@ -110,7 +110,7 @@ class Phrases:
         if isinstance(node, bytes) and len(node) > 2 and not node.startswith(b'"'):
             self._words[node] = None
         elif isinstance(node, Repeat):
-            body = self._sample(node.body)
+            body = self._sample_of(node.body)
             counts = range(1, max(1, min(node.least, _MAX_REPEATS)) + 1)
             self._found.update(body.times(count).then(rest) for count in counts)
             self._collect(node.body, rest)
@@ -119,7 +119,7 @@ class Phrases:
                 after = rest
                 for part in reversed(option):
                     self._collect(part, after)
-                    after = self._sample(part).then(after)
+                    after = self._sample_of(part).then(after)
                     self._found.add(after)
                 if len(option) > 1 and option[-1] is PROGRESS and after.text:
                     self.members.append(after.text)
