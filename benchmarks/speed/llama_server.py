@@ -1,7 +1,7 @@
 """llama.cpp's server on the same weights and tokens. It needs `llama-server` and `llama-quantize` on the PATH.
 
-It gets our thread count, as many slots as we have rows, one cache for all slots, and its prompt cache. Further flags
-come from LLAMA_FLAGS. Its grammar allows whitespace that ours does not, so each side is credited with its own tokens.
+It gets our thread count and its prompt cache, and further flags from LLAMA_FLAGS. It runs one slot, because each further
+slot computes the shared prompt again, which is slower. Each side is credited with its own tokens.
 """
 
 import contextlib
@@ -14,13 +14,12 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from harness import SMOL2, load_tokenizer, smol2
 from ticket_texts import SCHEMA, tickets
-from tickets import LIMIT, PEER_BATCH, SEED, ours, speed_row, timed
+from tickets import LIMIT, SEED, ours, speed_row, timed
 
 import hf_ext
 
@@ -70,15 +69,13 @@ def free_port():
 
 
 @contextlib.contextmanager
-def server(weights, slots, port=None, warm=True):
+def server(weights, port=None):
     """Yield a function from a chat and the request's other fields to the output's tokens.
 
-    If it is `warm`, its cache has the prompt that the tickets share.
+    Its cache already has the prompt that the tickets share.
     """
     port = port or free_port()
-    flags = (
-        f"--port {port} --threads {torch.get_num_threads()} --parallel {slots} --ctx-size {1024 * slots} --kv-unified"
-    )
+    flags = f"--port {port} --threads {torch.get_num_threads()} --parallel 1 --ctx-size 1024"
     command = ["llama-server", "--model", weights, *shlex.split(f"{flags} {os.environ.get('LLAMA_FLAGS', FLAGS)}")]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -92,7 +89,7 @@ def server(weights, slots, port=None, warm=True):
         try:
             while process.poll() is None:
                 with contextlib.suppress(OSError):  # it is still loading
-                    complete(tickets(1, 0)[0] if warm else STORY, n_predict=8, json_schema=SCHEMA)
+                    complete(tickets(1, 0)[0], n_predict=8, json_schema=SCHEMA)
                     break
                 time.sleep(0.2)
             yield complete
@@ -101,12 +98,14 @@ def server(weights, slots, port=None, warm=True):
 
 
 def theirs(weights, chats):
-    """Each row's outputs and seconds."""
-    with server(weights, PEER_BATCH, warm=False) as complete, ThreadPoolExecutor(PEER_BATCH) as pool:
-        together = timed(lambda: list(pool.map(lambda c: complete(c, json_schema=SCHEMA, n_predict=LIMIT), chats)))
-    with server(weights, 1) as complete:
-        lone = timed(lambda: [complete(chat, json_schema=SCHEMA, n_predict=LIMIT) for chat in chats[:16]])
-        return together, lone, timed(lambda: [complete(STORY, n_predict=128, ignore_eos=True)])
+    """Each row's outputs and seconds. One slot takes tickets in turn, however they are sent."""
+    with server(weights) as complete:
+        halves = [
+            timed(lambda own=own: [complete(chat, json_schema=SCHEMA, n_predict=LIMIT) for chat in own])
+            for own in (chats[:16], chats[16:])
+        ]
+        story = timed(lambda: [complete(STORY, n_predict=128, ignore_eos=True)])
+    return (halves[0][0] + halves[1][0], halves[0][1] + halves[1][1]), halves[0], story
 
 
 def compare(device):

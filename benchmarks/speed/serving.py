@@ -70,7 +70,7 @@ def clients(device):
     if device.type == "cpu" and shutil.which("llama-server"):
         with tempfile.TemporaryDirectory() as folder:
             llama_server.write_gguf(model, tokenizer, weights := f"{folder}/model.gguf")
-            with llama_server.server(weights, CLIENTS, port := llama_server.free_port(), warm=False):
+            with llama_server.server(weights, port := llama_server.free_port()):
                 yield row("llama-server in float32", rate(f"http://127.0.0.1:{port}/v1", "none", bodies))
     with transformers_serve(device) as url:
         yield row("transformers serve, on 16 and with no schema", rate(url, "none", free[:CLIENTS]))
