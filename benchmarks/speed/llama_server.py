@@ -1,7 +1,7 @@
 """llama.cpp's server on the same weights and tokens. It needs `llama-server` and `llama-quantize` on the PATH.
 
-It gets our thread count and its prompt cache, and further flags from LLAMA_FLAGS. It runs one slot, because each further
-slot computes the shared prompt again, which is slower. Each side is credited with its own tokens.
+It gets our thread count and its prompt cache, and further flags from LLAMA_FLAGS. It runs one slot, because each
+further slot computes the shared prompt again, which is slower. Each side is credited with its own tokens.
 """
 
 import contextlib
