@@ -171,7 +171,8 @@ def test_the_answer_is_printed_while_the_model_runs(ask, monkeypatch):
     seen = []
     script(monkeypatch, " the of to and or", lambda: seen.append(sys.stdout.getvalue()))
     ask("Hi")
-    assert seen == ["", " the", " the of", " the of to", " the of to and", " the of to and or"]
+    trial, steps = seen[:-6], seen[-6:]  # the engine first tries the script's hooks
+    assert steps == ["", " the", " the of", " the of to", " the of to and", " the of to and or"] and not any(trial)
 
 
 @pytest.mark.parametrize(("terminal", "shown"), [(True, "a\\x1b[2Jb\n"), (False, "a\x1b[2Jb\n")])
