@@ -103,10 +103,11 @@ def test_a_value_past_its_bound_makes_an_invalid_record_that_names_it(real_model
 def test_a_long_document_has_offsets_into_the_whole(real_model, tokenizer):
     filler = "The rest of the meeting was spent on the budget, and nothing was decided. " * 8
     text = f"Maria Lopez opened it. {filler}Tom Berg took the notes. {filler}Maria Lopez closed it."
-    schema = {"type": "array", "items": {"type": "string", "x-quote": True}, "description": "Names of people"}
+    people = {"type": "array", "items": {"type": "string", "x-quote": True}, "description": "Names of people"}
+    schema = {"type": "object", "properties": {"people": people}, "required": ["people"]}
     [result] = extract(real_model, tokenizer, text, schema)
-    assert result.parsed == ["Maria Lopez", "Tom Berg"]
-    assert result.quotes["/1"][0] == text.index("Tom Berg")
+    assert result.parsed == {"people": ["Maria Lopez", "Tom Berg"]}
+    assert result.quotes["/people/1"][0] == text.index("Tom Berg")
 
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "seed": 0}], ids=["searched", "written"])

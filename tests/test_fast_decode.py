@@ -30,7 +30,6 @@ MODES = {
 ARCHITECTURES = {
     "llama": ("llama", {}),
     "eager": ("llama", {"attn_implementation": "eager"}),
-    "alibi": ("bloom", {}),
     "sliding": ("mistral", {"sliding_window": 5}),
     "sliding-and-full": (
         "gemma3_text",

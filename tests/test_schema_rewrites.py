@@ -74,7 +74,10 @@ REWRITES = {
     "contains": lambda rng, sub: {"contains": sub(), **among("minContains maxContains title", [0, 1, 2])(rng, sub)},
     "uniqueItems": lambda rng, sub: {"uniqueItems": True, "items": {"enum": rng.sample(SCALARS, 8)}},
     "free uniqueItems": lambda rng, sub: {"uniqueItems": True, **among("minItems maxItems", [0, 2, 3])(rng, sub)},
-    "recursion": lambda rng, sub: {"properties": {"a": rng.choice([{"$ref": "#"}, {"not": {"$ref": "#"}}])}},
+    "recursion": lambda rng, sub: {
+        "properties": {"a": rng.choice([{"$ref": "#"}, {"not": {"$ref": "#"}}])},
+        "minProperties": 0,  # typed properties alone would be read as an object, unlike in jsonschema
+    },
 }
 OLDER = {
     "dependencies": (7, lambda rng, sub: {"dependencies": {"a": keys(rng), "b": sub()}}),

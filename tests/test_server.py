@@ -150,8 +150,12 @@ def test_pydantic_ai_runs_a_tool_loop(agent_server):
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    provider = OpenAIProvider(openai_client=client_of(agent_server, openai.AsyncOpenAI))
-    result = Agent(OpenAIChatModel("any", provider=provider), tools=[weather]).run_sync("Oslo?")
+    async def main():
+        async with client_of(agent_server, openai.AsyncOpenAI) as client:
+            model = OpenAIChatModel("any", provider=OpenAIProvider(openai_client=client))
+            return await Agent(model, tools=[weather]).run("Oslo?")
+
+    result = asyncio.run(main())
     assert result.output == "It is 12 C." and len(result.all_messages()) == 4
 
 
