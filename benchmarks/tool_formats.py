@@ -20,7 +20,7 @@ from typing import NamedTuple
 import jsonschema
 
 ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT / "tests/support"))
 
 from support import chat  # noqa: E402
 from tool_support import CLOCK, SEARCH, TEMPLATES, TOOLS, VARIED, rendered, scripted, with_template  # noqa: E402

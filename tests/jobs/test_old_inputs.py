@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 from cli_support import KEY, job_on, read_records, save_model
-from test_batch_export import exported
-from test_batch_input import save
 
 from hf_ext.jobs.loading import Checkpoint
 from hf_ext.jobs.results import open_results
+from tests.jobs.test_export import exported
+from tests.jobs.test_input import save
 
 FILES = {
     "in/a.key": f"{KEY}\n",

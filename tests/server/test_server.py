@@ -20,11 +20,11 @@ import torch
 from openai.types import Completion as TextCompletion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support import Prefer, chat, small_tokenizer, tiny_model
-from test_processors import BLUE, RED, about, vision  # noqa: F401
 
 from hf_ext import GumbelWatermark, generate, serve
 from hf_ext.engine.passes.trial import trial_of
 from hf_ext.server import app, reading
+from tests.prompts.test_processors import BLUE, RED, about, vision  # noqa: F401
 
 TOKENIZER = small_tokenizer()
 MODEL = tiny_model(TOKENIZER)

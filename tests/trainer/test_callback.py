@@ -409,7 +409,7 @@ def test_the_sample_format(tmp_path):
         "reasoning_tokens": 0,
         "watermark_p_value": None,
     }
-    section = (Path(__file__).parents[1] / "docs" / "trainer.md").read_text().split("## Saved samples")[1]
+    section = (Path(__file__).parents[2] / "docs" / "trainer.md").read_text().split("## Saved samples")[1]
     fields = re.findall(r"^\| (`.*?) \|", section.split("\n## ")[0], re.MULTILINE)
     assert re.findall(r"\w+", " ".join(fields)) == list(row)
 

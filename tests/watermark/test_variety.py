@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 from support import ids_of, passes_of, run, small_tokenizer, tiny_model
-from test_requests import ROUTES
 
 from hf_ext import Grammar, GrammarLogitsProcessor, GumbelLogitsProcessor, GumbelWatermark, fast_decode, generate
 from hf_ext.kernels.reference import context_streams, uniforms
 from hf_ext.watermark.variety import OPENING_NATS
+from tests.api.test_requests import ROUTES
 
 TOKENIZER = small_tokenizer()
 MODEL = tiny_model(TOKENIZER)

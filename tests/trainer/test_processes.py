@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
 def results(folder):
     """Each run's outcome on both processes. One launch serves all, as starting takes most of the time."""
     runs = RUNS + SHARDED + ["grpo", "grpo_fsdp2"] + ["fsdp2_training"] * TRAINS_SHARDED
-    command = [sys.executable, Path(__file__).with_name("trainer_worker.py"), folder, *runs]
+    command = [sys.executable, Path(__file__).parents[1] / "support/trainer_worker.py", folder, *runs]
     shared = os.environ | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
     shared |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     with (folder / "log").open("w") as log:

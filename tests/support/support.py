@@ -18,7 +18,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 SMOL2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL3 = "HuggingFaceTB/SmolLM3-3B"
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -109,7 +109,7 @@ def byte_tokens(tokenizer, text):
 @functools.cache
 def small_tokenizer(kind="bytes", special=(), added=()):
     """A real tokenizer of 600 tokens, trained on the licence: byte-level BPE, or SentencePiece with byte fallback."""
-    corpus = [*(Path(__file__).parents[1] / "LICENSE").read_text().splitlines(True), '{"a": [1, 2]}\n\n' * 9]
+    corpus = [*(Path(__file__).parents[2] / "LICENSE").read_text().splitlines(True), '{"a": [1, 2]}\n\n' * 9]
     if kind == "bytes":
         backend = Tokenizer(models.BPE())
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

@@ -21,7 +21,7 @@ import triton.language as tl
 
 from hf_ext.kernels import NoiseRule, Truncation, cuda, reference, triton_noise, triton_scores
 
-VECTORS = json.loads((Path(__file__).parent / "data" / "vllm_vectors.json").read_text())
+VECTORS = json.loads((Path(__file__).parents[1] / "data" / "vllm_vectors.json").read_text())
 BLOCK = triton_scores.BLOCK.value
 
 pytestmark = pytest.mark.slow

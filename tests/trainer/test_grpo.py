@@ -10,12 +10,12 @@ from datasets import Dataset
 from peft import LoraConfig
 from PIL import Image
 from support import Prefer, chat, passes_of, small_tokenizer, tiny_model, tokens_fed
-from test_processors import vision  # noqa: F401
 from trainer_support import PROMPTS, make_grpo
 from transformers import ContinuousBatchingConfig
 from trl.chat_template_utils import qwen3_chat_template
 
 from hf_ext import Grammar, GrammarLogitsProcessor, GumbelWatermark, grpo_rollout
+from tests.prompts.test_processors import vision  # noqa: F401
 
 KEY = 0x1D2C3B4A59687766
 DIGIT = Grammar.regex("License [0-9]; You may")

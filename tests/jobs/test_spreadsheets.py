@@ -13,12 +13,12 @@ from xml.etree import ElementTree
 import openpyxl
 import pytest
 from cli_support import assert_refused, command, job_on, read_records, save_model, write_rows
-from test_batch_export import export, exported, pretend
-from test_batch_input import ASKED, CLEAN, TEXTS, asked, save
 
 from hf_ext.extras import install_advice
 from hf_ext.jobs.export.formulas import guarded, unguarded
 from hf_ext.jobs.tables import open_table
+from tests.jobs.test_export import export, exported, pretend
+from tests.jobs.test_input import ASKED, CLEAN, TEXTS, asked, save
 
 MAIN = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
 
@@ -241,7 +241,7 @@ def test_text_past_a_cells_limit_is_told_of_and_kept():
 
 
 def test_the_advice_for_an_extra_names_its_packages():
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     for extra, packages in project["optional-dependencies"].items():
         if extra not in ("test", "lint", "notebooks", "bench"):
             assert install_advice(extra).replace('"', "").split() == ["pip", "install", *packages]

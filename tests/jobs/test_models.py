@@ -14,11 +14,11 @@ from cli_support import assert_refused, command, job_on, numbered, read_records,
 from peft import LoraConfig, get_peft_model
 from PIL import Image
 from support import chat, small_tokenizer
-from test_processors import vision  # noqa: F401
 from transformers import AutoModelForCausalLM
 
 from hf_ext import generate
 from hf_ext.jobs import loading, precision
+from tests.prompts.test_processors import vision  # noqa: F401
 
 OUT, JOB = Path("out.jsonl"), Path("out.jsonl.job")
 

@@ -253,5 +253,7 @@ cache, tokenizer = PrefixCache(), small_tokenizer()
 deltas = stream(tiny_model(tokenizer), tokenizer, "a", min_new_tokens=2000, max_new_tokens=2000, prefix_cache=cache)
 next(deltas)
 """
-    ended = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, text=True)
+    ended = subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[1] / "support", capture_output=True, text=True
+    )
     assert (ended.returncode, ended.stderr) == (0, "")

@@ -92,7 +92,7 @@ def test_records_hold_what_the_library_gives_each_prompt_alone(job, folder):
         }
         for line, name, completion in zip((1, 2, 3), ("终", None, 2**70), expected, strict=True)
     ]
-    page = (Path(__file__).parents[1] / "docs/command.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/command.md").read_text()
     assert [name for name in records[0] if f"| `{name}` |" not in page] == []
 
 

@@ -10,7 +10,7 @@ from hf_ext import GumbelWatermark
 
 ALGORITHMS = ["gumbel", "dual_key_gumbel"]
 KEY = 20_250_131
-PROSE = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
+PROSE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
 
 
 @functools.cache

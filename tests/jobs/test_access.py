@@ -12,8 +12,6 @@ from cli_support import KEY, assert_refused, command, job_on, numbered, read_rec
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import chat
-from test_batch_models import seeing  # noqa: F401
-from test_processors import vision  # noqa: F401
 
 from hf_ext.jobs import downloads, loading
 from hf_ext.jobs.access import Access
@@ -22,6 +20,8 @@ from hf_ext.jobs.identity import digest_model
 from hf_ext.jobs.media import sources_of
 from hf_ext.jobs.rows import InputRows, Prompting
 from hf_ext.jobs.tables import open_table
+from tests.jobs.test_models import seeing  # noqa: F401
+from tests.prompts.test_processors import vision  # noqa: F401
 
 OUT = Path("out.jsonl")
 
