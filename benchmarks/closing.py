@@ -98,7 +98,7 @@ def shortest(row, grammar, tokenizer):
     labelled = [test["data"] for test in row["tests"] if test["valid"] and is_valid(grammar, json.dumps(test["data"]))]
     shrunk = min((shrink(grammar, instance, count) for instance in labelled), default=None)
     vocabulary = vocabulary_of(tokenizer)
-    fresh = GrammarState(Constraint(vocabulary, grammar._source, False), None)
+    fresh = GrammarState(Constraint(vocabulary, grammar._compiled, False), None)
     plan = Planner(fresh).find(fresh, b"", None, 1 << 14)
     searched = len(plan) if plan is not None and is_valid(grammar, vocabulary.join(plan.answer).decode()) else None
     if shrunk is None:

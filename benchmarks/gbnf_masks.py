@@ -11,12 +11,13 @@ import statistics
 import time
 from pathlib import Path
 
+from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 from transformers import AutoTokenizer
 
 from hf_ext import Grammar
 from hf_ext.grammar import matchers
-from hf_ext.grammar.grammar import source_of
+from hf_ext.grammar.grammar import compiled_of
 from hf_ext.tokens import vocabulary_of
 
 # Each token takes the space after it, as in llama.cpp's examples.
@@ -76,10 +77,9 @@ def main():
     masks = sum(map(len, texts))
     print(f"{len(texts)} texts, {masks} masks, median of {args.rounds} interleaved rounds")
     for name, gbnf in GRAMMARS.items():
-        sources = source_of(Grammar.gbnf(gbnf)), matchers.serialise([{"lark_grammar": gbnf_to_lark(gbnf)}])
-        rounds = [
-            [seconds(matchers.new_matcher(vocabulary, each), texts) for each in sources] for _ in range(args.rounds)
-        ]
+        converted = LLMatcher(vocabulary.derived(matchers.tokenizer_for), gbnf_to_lark(gbnf), log_level=0)
+        fresh = matchers.new_matcher(vocabulary, compiled_of(Grammar.gbnf(gbnf))), converted
+        rounds = [[seconds(matcher, texts) for matcher in fresh] for _ in range(args.rounds)]
         ours, theirs = (statistics.median(column) / masks * 1e6 for column in zip(*rounds, strict=True))
         print(f"{name:16} hf_ext {ours:7.1f} us   converter {theirs:7.1f} us   ratio {ours / theirs:.2f}")
 

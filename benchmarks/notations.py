@@ -25,7 +25,7 @@ from schema_support import Judge
 from hf_ext import Grammar, GrammarError
 from hf_ext.grammar import matchers
 from hf_ext.grammar.closing.phrases import Phrases
-from hf_ext.grammar.grammar import source_of
+from hf_ext.grammar.grammar import compiled_of
 from hf_ext.tokens import vocabulary_of
 
 MAX_SECONDS, MAX_BYTES = 20, 3 << 30
@@ -94,8 +94,8 @@ def build(kind, source):
         grammar = getattr(Grammar, kind)(source)
     except GrammarError:
         return "refused", time.process_time() - started
-    Phrases(source_of(grammar))
-    if "<hf_ext:token:" not in source_of(grammar):
+    Phrases(compiled_of(grammar))
+    if not compiled_of(grammar).tokens:
         Judge(grammar).walk(random.Random(0), limit=40)
     return "built", time.process_time() - started
 
@@ -139,7 +139,7 @@ def walks(seeds, args):
             except GrammarError:
                 counts["refused"] += 1
                 continue
-            matcher = matchers.new_matcher(vocabulary, source_of(grammar))
+            matcher = matchers.new_matcher(vocabulary, compiled_of(grammar))
             outcome = "fine"
             for step in range(args.tokens):  # never choosing to end
                 started = time.process_time()

@@ -24,7 +24,7 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from hf_ext import Grammar, GrammarError
-from hf_ext.grammar.grammar import schema_of, source_of
+from hf_ext.grammar.grammar import compiled_of, schema_of
 from hf_ext.grammar.state import Constraint, EosMasks, GrammarState
 from hf_ext.tokens import vocabulary_of
 
@@ -44,7 +44,7 @@ class Ours:
 
     def build(self, schema):
         self.grammar = Grammar.json(schema, key_order=self.key_order)
-        self.constraint = Constraint(self.vocabulary, source_of(self.grammar), False)
+        self.constraint = Constraint(self.vocabulary, compiled_of(self.grammar), False)
 
     def accepts(self, tokens):
         state = GrammarState(self.constraint, None)

@@ -13,7 +13,7 @@ import pydantic
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from hf_ext.extraction.fields import Division
-from hf_ext.grammar.schema.shapes import NOTHING, Array, Node, Number, Object, String, Values
+from hf_ext.grammar.schema.shapes import NO_VALUE, Array, Claims, Number, Object, String, Values
 from hf_ext.sources.numerals import Numeral, find_numerals, json_number
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -57,7 +57,7 @@ def _plain(value: object) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}.")
 
 
-def _conformed(value: Any, node: Node, division: Division, name: str) -> Any:
+def _conformed(value: Any, node: Claims, division: Division, name: str) -> Any:
     shapes = division.shapes(node)
     is_blank = value is None or value != value or (isinstance(value, str) and not value.strip())
     if value == "" and not division.is_nullable(node) and any(isinstance(s, String) and s.accepts("") for s in shapes):
@@ -112,7 +112,7 @@ def _members(value: dict[str, Any], shape: Object, division: Division) -> dict[s
         else:
             nested.setdefault(outer, {})[rest] = inner
     for key in nested:
-        if key not in named and (named or shape.member(key) == NOTHING):
+        if key not in named and (named or shape.member(key) == NO_VALUE):
             raise ValueError(f"The schema has no field {key[:80]!r}. Its fields are: {', '.join(named)}.")
     keys = [*named, *(key for key in nested if key not in named)]
     return {key: _conformed(nested.get(key), shape.member(key), division, repr(key)) for key in keys}

@@ -9,11 +9,10 @@ from typing import Any
 
 from hf_ext.grammar.schema import CompiledSchema, validation
 from hf_ext.grammar.schema.keywords import kind_of
-from hf_ext.grammar.schema.limits import StepCounter
 from hf_ext.grammar.schema.logic import Logic
-from hf_ext.grammar.schema.rules import Rule
-from hf_ext.grammar.schema.shapes import Array, Node, Number, Object, Shape, String, node_of
+from hf_ext.grammar.schema.shapes import Array, Claims, Number, Object, Shape, String, claims_of
 from hf_ext.grammar.schema.spans import Path
+from hf_ext.grammar.schema.subschemas import Subschema
 
 # An object with any other keyword may tie its members together, so it is written whole.
 _UNTIED = {"type", "properties", "required", "additionalProperties"}
@@ -54,8 +53,8 @@ class Division:
     """
 
     def __init__(self, schema: CompiledSchema, may_search: bool = True) -> None:
-        self._document, self._logic = schema.schema, Logic(StepCounter())
-        self._rules, self.root = schema.root, node_of(schema.root)
+        self._document, self._logic = schema.schema, Logic()
+        self._rules, self.root = schema.root, claims_of(schema.root)
         self.searched: list[Field] = []
         self.written: Any = self._document
         if may_search and isinstance(self._document, dict) and not _OTHER_REFERENCE.search(json.dumps(self._document)):
@@ -63,7 +62,7 @@ class Division:
             definitions = {key: self._document[key] for key in ("$defs", "definitions") if key in self._document}
             self.written = rest | definitions if isinstance(rest, dict) else rest
 
-    def shapes(self, node: Node, kind: str | None = None) -> list[Shape]:
+    def shapes(self, node: Claims, kind: str | None = None) -> list[Shape]:
         """Those of one JSON type, or else all but null."""
         union = self._logic.union(node)
         return [shape for name in ([kind] if kind else union) if name != "null" for shape in union.get(name, ())]
@@ -77,7 +76,7 @@ class Division:
         return shapes
 
     def columns(
-        self, node: Node | None = None, keys: tuple[str, ...] = (), above: tuple[Node, ...] = ()
+        self, node: Claims | None = None, keys: tuple[str, ...] = (), above: tuple[Claims, ...] = ()
     ) -> list[tuple[str, ...]]:
         """The keys that lead to each cell of a record's row. A list is one cell, and so is a mapping."""
         node = self.root if node is None else node
@@ -101,7 +100,7 @@ class Division:
     def check(self, answer: Any) -> None:
         """Raises `ValueError` unless it fits the schema. None may stand for a key that is left out."""
 
-        def filled(value: Any, node: Node) -> Any:
+        def filled(value: Any, node: Claims) -> Any:
             shape = next(iter(self.shapes(node, kind_of(value))), None)
             if isinstance(shape, Object):
                 kept = (key for key in value if value[key] is not None or key in shape.required)
@@ -110,10 +109,10 @@ class Division:
 
         validation.parse(self._rules, json.dumps(filled(answer, self.root)))
 
-    def is_nullable(self, node: Node) -> bool:
+    def is_nullable(self, node: Claims) -> bool:
         return "null" in self._logic.union(node)
 
-    def _divide(self, raw: Any, node: Node, path: Path, omissible: bool) -> Any:
+    def _divide(self, raw: Any, node: Claims, path: Path, omissible: bool) -> Any:
         """What is left to write of `raw`."""
         schema, shapes = self._resolved(raw), self.shapes(node)
         if len(shapes) != 1 or not isinstance(schema, dict):
@@ -153,5 +152,5 @@ class Division:
         return " ".join(str(schema.get("description") or next(filter(None, inner), "")).split())
 
 
-def _is_untied(node: Node) -> bool:
-    return len(node) == 1 and isinstance(rule := node[0][0], Rule) and rule.keys() <= _UNTIED
+def _is_untied(node: Claims) -> bool:
+    return len(node) == 1 and isinstance(rule := node[0][0], Subschema) and rule.keys() <= _UNTIED

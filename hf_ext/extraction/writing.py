@@ -15,7 +15,7 @@ from hf_ext.extraction.prompt import Prompter
 from hf_ext.extraction.values import Leaf, Tree, Variant, leaves_of
 from hf_ext.grammar.grammar import Grammar, needs_source, quoting
 from hf_ext.grammar.schema.keywords import kind_of
-from hf_ext.grammar.schema.shapes import Array, Node, Object
+from hf_ext.grammar.schema.shapes import Array, Claims, Object
 from hf_ext.grammar.schema.spans import Path, pointer_of
 from hf_ext.results import Completion
 from hf_ext.sequence.nesting import leaves
@@ -83,7 +83,7 @@ class Writer:
             low, high = (bisect_right(starts, first + offset) - 1 for offset in inner)
             yield path, math.exp(statistics.fmean(completion.logprobs[low : high + 1] or [0.0]))
 
-    def _tree(self, value: Any, node: Node, path: Path, found: dict[Path, Leaf], overruled: list[Path]) -> Tree:
+    def _tree(self, value: Any, node: Claims, path: Path, found: dict[Path, Leaf], overruled: list[Path]) -> Tree:
         shapes = self._division.shapes(node, kind_of(value))
         shape = next((shape for shape in shapes if len(shapes) == 1 or shape.accepts(value)), None)
 

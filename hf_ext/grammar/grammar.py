@@ -1,14 +1,16 @@
 """What the output must look like, independent of any tokenizer."""
 
-import copy
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
 
-from hf_ext.grammar import matchers, notations
+from hf_ext.grammar import matchers, notations, tree
+from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.errors import GrammarError
 from hf_ext.grammar.schema import CompiledSchema, compile_schema
-from hf_ext.grammar.schema.lark import literal
-from hf_ext.grammar.schema.quoting import bind, check_source
+from hf_ext.grammar.schema.quoting import check_source
+from hf_ext.grammar.tree import Terminal, Text
 from hf_ext.grammar.wrappers import is_plain_text, unwrap_schema
 
 
@@ -24,15 +26,11 @@ class Grammar:
         True
     """
 
-    def __init__(self, kind: str, spec: matchers.Spec, schema: CompiledSchema | None = None) -> None:
-        self._kind = kind
-        self._spec = spec
-        self._source = matchers.serialise([spec])
-        self._schema = schema
-        self._quoted: str | None = None
+    def __init__(self, recipe: "partial[Grammar]", compiled: Compiled, schema: CompiledSchema | None = None) -> None:
+        self._recipe, self._compiled, self._schema = recipe, compiled, schema
         if schema is None:
-            matchers.check(self._source)
-            matchers.rehearse(self._source)
+            matchers.check(compiled)
+            matchers.rehearse(compiled)
 
     @classmethod
     def json(
@@ -52,10 +50,11 @@ class Grammar:
         finished output is validated against the whole schema. `source` is the text that `Quote` fields are spans of,
         in place of the last user message or the raw prompt.
         """
-        schema = compile_schema(
-            unwrap_schema(schema_or_type), whitespace=whitespace, key_order=key_order, strict=strict
-        )
-        grammar = cls("json", schema.spec, schema)
+        given = unwrap_schema(schema_or_type)
+        schema = compile_schema(given, whitespace=whitespace, key_order=key_order, strict=strict)
+        kept = schema.schema if isinstance(given, Mapping) else given  # the caller may yet change a dict
+        recipe = partial(cls.json, kept, whitespace=whitespace, key_order=key_order, strict=strict)
+        grammar = cls(recipe, schema.grammar, schema)
         if source is not None and not schema.quotes:
             raise GrammarError('source= is the text to quote, but the schema has no Quote or "x-quote": true.')
         return grammar if source is None else quoting(grammar, source)
@@ -63,27 +62,27 @@ class Grammar:
     @classmethod
     def regex(cls, pattern: str) -> "Grammar":
         """Text that matches `pattern` from start to end, as Rust's regex crate reads it, or else Python's `re`."""
-        return cls("regex", {"lark_grammar": notations.from_regex(_text("pattern", pattern))})
+        return cls(partial(cls.regex, pattern), notations.from_regex(_text("pattern", pattern)))
 
     @classmethod
     def choice(cls, options: Iterable[str]) -> "Grammar":
         """Exactly one of `options`."""
         if isinstance(options, str):
             raise TypeError("Grammar.choice takes a list of strings, not one string.")
-        literals = [literal(_text("Each option", option)) for option in options]
-        if not literals:
+        texts = [_text("Each option", option) for option in options]
+        if not texts:
             raise GrammarError("Grammar.choice needs at least one option.")
-        return cls("choice", {"lark_grammar": f"start: OPTION\nOPTION: {' | '.join(literals)}"})
+        return cls(partial(cls.choice, texts), Compiled({"start": Terminal(tree.choice(map(Text, texts)))}))
 
     @classmethod
     def lark(cls, text: str) -> "Grammar":
         """A context-free grammar in Lark, with llguidance's additions, beginning at the rule `start`."""
-        return cls("lark", {"lark_grammar": notations.from_lark(_text("text", text))})
+        return cls(partial(cls.lark, text), notations.from_lark(_text("text", text)))
 
     @classmethod
     def gbnf(cls, text: str) -> "Grammar":
         """A grammar in llama.cpp's GBNF, beginning at the rule `root`."""
-        return cls("gbnf", {"lark_grammar": notations.from_gbnf(_text("text", text))})
+        return cls(partial(cls.gbnf, text), notations.from_gbnf(_text("text", text)))
 
     @property
     def unenforced(self) -> list[str]:
@@ -91,7 +90,14 @@ class Grammar:
         return list(self._schema.unenforced) if self._schema else []
 
     def __repr__(self) -> str:
-        return f"<Grammar.{self._kind}>"
+        return f"<Grammar.{self._recipe.func.__name__}>"
+
+    def __reduce__(self) -> tuple["partial[Grammar]", tuple[()]]:
+        """Another process builds it anew, since the nodes of a tree compare by identity."""
+        return self._recipe, ()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
 
 def _text(name: str, value: object) -> str:
@@ -116,30 +122,23 @@ def as_grammar(value: Any) -> Grammar | None:
 
 def needs_source(grammar: Grammar | None) -> bool:
     """Whether it has quotes, and has not been told what they quote."""
-    return grammar is not None and grammar._schema is not None and bool(grammar._schema.quotes) and not grammar._quoted
+    return grammar is not None and bool(grammar._schema and grammar._schema.quotes) and not quoted_text(grammar)
 
 
 def quoting(grammar: Grammar, source: str) -> Grammar:
-    """A JSON grammar whose quotes are spans of `source`. The costly part is left until it is compiled."""
+    """A JSON grammar whose quotes are spans of `source`. The costly part is left until it is enforced."""
     assert grammar._schema is not None
-    spec = {"lark_grammar": grammar._schema.lark_for(check_source(source))}
-    quoted = copy.copy(grammar) if spec == grammar._spec else Grammar("json", spec, grammar._schema)
-    quoted._quoted = source
-    return quoted
+    compiled = grammar._schema.grammar_for(check_source(source))
+    return Grammar(partial(grammar._recipe, source=source), compiled, grammar._schema)
 
 
 def quoted_text(grammar: Grammar) -> str | None:
-    return grammar._quoted
+    return grammar._compiled.source
 
 
-def spec_of(grammar: Grammar) -> matchers.Spec:
-    spec, quoted = grammar._spec, grammar._quoted
-    return spec if quoted is None else {"lark_grammar": bind(spec["lark_grammar"], quoted)}
-
-
-def source_of(grammar: Grammar) -> str:
-    """The grammar as llguidance reads it."""
-    return grammar._source if grammar._quoted is None else matchers.serialise([spec_of(grammar)])
+def compiled_of(grammar: Grammar) -> Compiled:
+    """With quotes it is a copy, so that the long Lark text of each prompt is kept only while it is in use."""
+    return grammar._compiled if quoted_text(grammar) is None else replace(grammar._compiled)
 
 
 def schema_of(grammar: Grammar) -> CompiledSchema | None:

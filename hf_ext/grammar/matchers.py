@@ -1,19 +1,17 @@
 """llguidance, set up to read tokens as the same bytes as every other part."""
 
 import functools
-import json
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.errors import GrammarError
-from hf_ext.grammar.token_references import bind_tokens
+from hf_ext.grammar.token_references import lark_with_ids
+from hf_ext.grammar.tree import Node, Terminal
 from hf_ext.tokens import Vocabulary
-
-Spec = dict[str, Any]  # one llguidance grammar: {"json_schema": ...} or {"lark_grammar": ...}
 
 # Several times llguidance's defaults, which large real schemas pass, and still at most a second or so a step.
 _LIMITS = LLParserLimits(
@@ -32,31 +30,41 @@ SURELY_SMALL = 50_000  # characters of a grammar that is far from every limit of
 _REHEARSED_BYTES = 32
 
 
-def serialise(specs: Sequence[Spec]) -> str:
-    """The first grammar is the main one, and refers to the others by their `name`."""
-    return json.dumps({"grammars": specs})
-
-
 @functools.cache
 def _bytes() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
-@functools.lru_cache(maxsize=256)
-def matches_nothing(lark: str) -> bool:
-    """Whether a grammar of one terminal is empty. Raises `GrammarError` if it is too complex to tell."""
-    matcher = LLMatcher(_bytes(), serialise([{"lark_grammar": lark}]), log_level=0, limits=_LIMITS)
+def _on_bytes(grammar: Compiled) -> LLMatcher:
+    return LLMatcher(_bytes(), grammar.lark, log_level=0, limits=_LIMITS)
+
+
+def _one_terminal(expression: Node, source: str | None) -> Compiled:
+    return Compiled({"start": Terminal(expression)}, source=source)
+
+
+def matches_nothing(expression: Node, source: str | None = None) -> bool:
+    """Raises `GrammarError` if the regular expression is too complex to tell. `source` fills its slots."""
+    grammar = _one_terminal(expression, source)
+    return _is_known_empty(grammar) if source is None else _is_empty(grammar)  # a source is too large to keep
+
+
+def _is_empty(grammar: Compiled) -> bool:
+    matcher = _on_bytes(grammar)
     matcher.compute_bitmask()
     if matcher.is_error() and not matcher.get_error().startswith("NoExtension"):
         raise GrammarError(matcher.get_error().strip()[:200])
     return matcher.is_error()
 
 
-def few_texts(lark: str, enough: int) -> list[str] | None:
-    """The texts of a grammar of one terminal, or None if there are at least `enough`."""
+_is_known_empty = functools.lru_cache(maxsize=256)(_is_empty)
+
+
+def few_texts(expression: Node, enough: int, source: str | None = None) -> list[str] | None:
+    """The texts of a regular expression, or None if there are at least `enough`."""
     texts: list[str] = []
     # Each of these beginnings leads to a text of its own, so a wide terminal is settled in a step or two.
-    begun = deque([(LLMatcher(_bytes(), serialise([{"lark_grammar": lark}]), log_level=0, limits=_LIMITS), b"")])
+    begun = deque([(_on_bytes(_one_terminal(expression, source)), b"")])
     while begun and len(texts) + len(begun) < enough:
         matcher, data = begun.popleft()
         if data:
@@ -70,30 +78,27 @@ def few_texts(lark: str, enough: int) -> list[str] | None:
     return None if len(texts) + len(begun) >= enough else texts
 
 
-def check(source: str) -> None:
-    """Raise `GrammarError` unless the serialised grammar compiles."""
-    if len(source) > MAX_SOURCE:
+def check(grammar: Compiled) -> None:
+    """Raise `GrammarError` unless the grammar compiles."""
+    if len(grammar.lark) > MAX_SOURCE:
         raise GrammarError(f"The grammar is too large: the limit is {MAX_SOURCE:,} characters.")
-    failed, messages = LLMatcher.validate_grammar_with_warnings(source, limits=_LIMITS)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar.lark, limits=_LIMITS)
     if failed:
         raise GrammarError(f"The grammar does not compile: {messages[0].strip()[:600]}")
     # Validation stops short of numbering the symbols, which have 16 bits.
-    if (
-        len(source) > SURELY_SMALL
-        and "panic" in LLMatcher(_bytes(), source, log_level=0, limits=_LIMITS).get_error()[:9]
-    ):
+    if len(grammar.lark) > SURELY_SMALL and "panic" in _on_bytes(grammar).get_error()[:9]:
         raise GrammarError("The grammar is too large: llguidance's limit is about 65,000 symbols. Split it.")
 
 
-def accepts(source: str, text: str) -> bool:
-    """Whether the serialised grammar matches all of `text`."""
-    matcher, data = LLMatcher(_bytes(), source, log_level=0, limits=_LIMITS), list(text.encode())
+def accepts(grammar: Compiled, text: str) -> bool:
+    """Whether the grammar matches all of `text`."""
+    matcher, data = _on_bytes(grammar), list(text.encode())
     return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
 
 
-def rehearse(source: str) -> None:
+def rehearse(grammar: Compiled) -> None:
     """Write the start of one text, byte by byte, to meet now what would otherwise stop generation."""
-    matcher = LLMatcher(_bytes(), source, log_level=0, limits=_LIMITS)
+    matcher = _on_bytes(grammar)
     if matcher.is_error():
         return  # it compiled without a tokenizer, so it names special tokens, which only a real one has
     forced = True
@@ -169,18 +174,18 @@ def _running_limits() -> LLParserLimits:
     )
 
 
-def new_matcher(vocabulary: Vocabulary, source: str) -> LLMatcher:
-    """At the start of a serialised grammar. In its masks, bit `len(vocabulary)` means that the output may end."""
-    return vocabulary.derived(_recent_matchers)(source).deep_copy()
+def new_matcher(vocabulary: Vocabulary, grammar: Compiled) -> LLMatcher:
+    """At the start of a grammar. In its masks, bit `len(vocabulary)` means that the output may end."""
+    return vocabulary.derived(_recent_matchers)(grammar).deep_copy()
 
 
-def _recent_matchers(vocabulary: Vocabulary) -> Callable[[str], LLMatcher]:
-    return functools.lru_cache(maxsize=32)(functools.partial(_compiled, vocabulary))
+def _recent_matchers(vocabulary: Vocabulary) -> Callable[[Compiled], LLMatcher]:
+    return functools.lru_cache(maxsize=32)(functools.partial(_first_matcher, vocabulary))
 
 
-def _compiled(vocabulary: Vocabulary, source: str) -> LLMatcher:
-    source = bind_tokens(source, vocabulary)
-    matcher = LLMatcher(vocabulary.derived(tokenizer_for), source, log_level=0, limits=_running_limits())
+def _first_matcher(vocabulary: Vocabulary, grammar: Compiled) -> LLMatcher:
+    lark = lark_with_ids(grammar, vocabulary)
+    matcher = LLMatcher(vocabulary.derived(tokenizer_for), lark, log_level=0, limits=_running_limits())
     raise_if_interrupted(matcher.get_error())
     if matcher.is_error():
         raise GrammarError(f"The grammar does not compile for this tokenizer: {matcher.get_error().strip()[:400]}")

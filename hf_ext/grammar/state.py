@@ -9,9 +9,10 @@ from typing import Self
 import numpy as np
 
 from hf_ext.grammar import matchers
+from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.errors import GrammarError
 from hf_ext.grammar.forced import forced_tokens
-from hf_ext.grammar.tracking import Matcher, TrackedMatcher, track
+from hf_ext.grammar.tracking import Matcher, TrackedMatcher, start_matcher
 from hf_ext.reasoning.machine import Machine, Mode, content_of
 from hf_ext.tokens import Vocabulary
 
@@ -29,14 +30,14 @@ def get_bit(mask: np.ndarray, token: int) -> bool:
 
 
 class Constraint:
-    """A grammar compiled for one tokenizer. Outputs start from copies of its matcher.
+    """A grammar made ready for one tokenizer. Outputs start from copies of its matcher.
 
     With `whole_output`, it describes the reasoning and its markers too, and not only the answer.
     """
 
-    def __init__(self, vocabulary: Vocabulary, source: str, whole_output: bool) -> None:
-        self.vocabulary, self.source, self.whole_output = vocabulary, source, whole_output
-        self.matcher = track(matchers.new_matcher(vocabulary, source), source, vocabulary)
+    def __init__(self, vocabulary: Vocabulary, grammar: Compiled, whole_output: bool) -> None:
+        self.vocabulary, self.grammar, self.whole_output = vocabulary, grammar, whole_output
+        self.matcher = start_matcher(grammar, vocabulary)
         self.words = (vocabulary.derived(matchers.tokenizer_for).vocab_size + 31) // 32
         # Masks of the reasoning states before any answer, which cost a look at each marker's tokens.
         self.early_masks: dict[tuple[object, ...], tuple[np.ndarray, bool]] = {}
@@ -54,12 +55,12 @@ class Constraint:
         return self
 
 
-def _recent_constraints(vocabulary: Vocabulary) -> Callable[[str, bool], Constraint]:
+def _recent_constraints(vocabulary: Vocabulary) -> Callable[[Compiled, bool], Constraint]:
     return functools.lru_cache(maxsize=8)(functools.partial(Constraint, vocabulary))
 
 
-def constraint_for(vocabulary: Vocabulary, source: str, whole_output: bool = False) -> Constraint:
-    return vocabulary.derived(_recent_constraints)(source, whole_output)
+def constraint_for(vocabulary: Vocabulary, grammar: Compiled, whole_output: bool = False) -> Constraint:
+    return vocabulary.derived(_recent_constraints)(grammar, whole_output)
 
 
 class EosMasks:

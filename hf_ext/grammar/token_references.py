@@ -1,52 +1,32 @@
-"""Tokens that a grammar names. A grammar is built without a tokenizer, so each waits as a placeholder for its id."""
+"""The ids of the tokens that a grammar names. A grammar is built without a tokenizer, so they are looked up last."""
 
 import re
 from collections.abc import Iterable
 
+from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.errors import GrammarError
+from hf_ext.grammar.lark_writer import write_lark
+from hf_ext.grammar.tree import Token
 from hf_ext.tokens import Vocabulary
 
-_PREFIX = "<hf_ext:token:"
-_PLACEHOLDER = re.compile(rf"{_PREFIX}((?:[0-9a-f]{{2}})+)>")
 _IDS = re.compile(r"<\[(\^?)((?:\d{1,10}(?:-\d{1,10})?,?)+)\]>", re.ASCII)
 
 
-def placeholder(reference: str) -> str:
-    """llguidance reads this as a special token.
-
-    `reference` is `<text>` or `<[1,5-9]>`, or for all other tokens `!<text>`, `<[^1,5-9]>` or `<[*]>`.
-    """
-    return f"{_PREFIX}{reference.encode().hex()}>"
+def single_tokens(grammar: Compiled, vocabulary: Vocabulary) -> list[int]:
+    """The ids that the grammar names one at a time."""
+    return sorted(min(ids) for reference in grammar.tokens if len(ids := _ids(reference, vocabulary)) == 1)
 
 
-def is_wildcard(reference: str) -> bool:
-    return reference.startswith(("!", "<[^", "<[*]"))
-
-
-def names_tokens(source: str) -> bool:
-    return _PREFIX in source
-
-
-def single_tokens(source: str, vocabulary: Vocabulary) -> list[int]:
-    """The ids that the serialised grammar names one at a time."""
-    return sorted(min(ids) for ids in _ids_by_placeholder(source, vocabulary).values() if len(ids) == 1)
-
-
-def bind_tokens(source: str, vocabulary: Vocabulary) -> str:
-    """The serialised grammar with this tokenizer's ids in place of its placeholders."""
-    ids = _ids_by_placeholder(source, vocabulary)
-    if not ids:
-        return source
+def lark_with_ids(grammar: Compiled, vocabulary: Vocabulary) -> str:
+    if not grammar.tokens:
+        return grammar.lark
+    ids = {reference: _ids(reference, vocabulary) for reference in grammar.tokens}
     # llguidance gives a token to only one of the ranges that hold it, so no two ranges may overlap in part.
     parts = [set().union(*ids.values())]
     for named in ids.values():
         parts = [half for part in parts for half in (part & named, part - named) if half]
     spelled = {key: " | ".join(_ranges(part) for part in parts if part <= named) for key, named in ids.items()}
-    return _PLACEHOLDER.sub(lambda found: f"({spelled[found[1]]})", source)
-
-
-def _ids_by_placeholder(source: str, vocabulary: Vocabulary) -> dict[str, set[int]]:
-    return {key: _ids(bytes.fromhex(key).decode(), vocabulary) for key in dict.fromkeys(_PLACEHOLDER.findall(source))}
+    return write_lark(grammar, lambda reference: f"({spelled[reference]})")
 
 
 def _ids(reference: str, vocabulary: Vocabulary) -> set[int]:
@@ -67,7 +47,7 @@ def _ids(reference: str, vocabulary: Vocabulary) -> set[int]:
             )
         ids.add(max(matching, key=vocabulary.added.__contains__))
     # llguidance's own wildcards would take in the stand-in for EOS, and let the output end early.
-    return set(range(len(vocabulary))) - ids if is_wildcard(reference) else ids
+    return set(range(len(vocabulary))) - ids if Token(reference).is_wildcard else ids
 
 
 def _ranges(ids: Iterable[int]) -> str:

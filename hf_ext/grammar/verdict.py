@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from hf_ext.grammar import matchers
-from hf_ext.grammar.grammar import Grammar, schema_of, source_of
+from hf_ext.grammar.grammar import Grammar, compiled_of, schema_of
 from hf_ext.grammar.state import consume
-from hf_ext.grammar.token_references import names_tokens
 from hf_ext.tokens import Vocabulary
 
 
@@ -25,8 +24,8 @@ def parse_answer(
         if cut and text[-1].isdigit():
             raise ValueError("the number may have had more digits")
         return value
-    matcher = matchers.new_matcher(vocabulary, source_of(grammar))
-    if names_tokens(source_of(grammar)):
+    matcher = matchers.new_matcher(vocabulary, compiled := compiled_of(grammar))
+    if compiled.tokens:
         data = b"".join(part if isinstance(part, bytes) else vocabulary[part] for part in answer)
         ended = [*token_ids, len(vocabulary)]
         if vocabulary.join(token_ids) == data and matcher.validate_tokens(ended) == len(ended):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from hf_ext.checks import check_count
-from hf_ext.grammar.grammar import Grammar, needs_source, quoting, schema_of, source_of
+from hf_ext.grammar.grammar import Grammar, compiled_of, needs_source, quoting, schema_of
 from hf_ext.grammar.schema.quoting import check_source
 from hf_ext.grammar.state import Constraint, constraint_for
 from hf_ext.options.stops import Stops
@@ -111,10 +111,10 @@ class Controls:
 
     def _compile(self, dialect: Dialect | None) -> Constraint | None:
         if self.toolbox is not None and dialect is not None:
-            source = tool_grammar(dialect, self.toolbox.choice, self.grammar, self.quoted)
+            grammar = tool_grammar(dialect, self.toolbox.choice, self.grammar, self.quoted)
             vocabulary = self.vocabulary.with_markers(dialect.texts)
-            return constraint_for(vocabulary, source, whole_output=dialect.channels is not None)
-        return None if self.grammar is None else constraint_for(self.vocabulary, source_of(self.grammar))
+            return constraint_for(vocabulary, grammar, whole_output=dialect.channels is not None)
+        return None if self.grammar is None else constraint_for(self.vocabulary, compiled_of(self.grammar))
 
     def dialect(self, prompt: bytes) -> Dialect | None:
         """How tool calls are written after this prompt, if there are tools and that is known."""

@@ -7,15 +7,16 @@ have taken it. That second grammar is compiled only once it is needed.
 import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher
 
 from hf_ext.grammar import matchers
+from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.schema import CompiledSchema
-from hf_ext.grammar.schema.quoting import bind
-from hf_ext.grammar.schema.relaxing import extent_of, relaxed_lark
+from hf_ext.grammar.schema.relaxing import extent_of, relaxed_grammar
 from hf_ext.grammar.schema.spans import Path
 from hf_ext.grammar.state import get_bit, set_bit
 from hf_ext.grammar.tracking import Matcher
@@ -30,13 +31,12 @@ class Overruled(NamedTuple):
     runaway_number: bool = False
 
 
-def _recent_matchers(vocabulary: Vocabulary) -> Callable[[str, str | None], LLMatcher]:
+def _recent_matchers(vocabulary: Vocabulary) -> Callable[[Compiled, str | None], LLMatcher]:
     @functools.lru_cache(maxsize=8)
-    def compiled(lark: str, source: str | None) -> LLMatcher:
-        spec = {"lark_grammar": lark if source is None else bind(lark, source)}
-        return matchers.new_matcher(vocabulary, matchers.serialise([spec]))
+    def matcher(grammar: Compiled, source: str | None) -> LLMatcher:
+        return matchers.new_matcher(vocabulary, grammar if source is None else replace(grammar, source=source))
 
-    return compiled
+    return matcher
 
 
 class Overruling:
@@ -141,9 +141,9 @@ class Overruling:
     def _relaxed_matcher(self) -> LLMatcher | None:
         """None if the text has left its grammar, as a tool call does."""
         if self._relaxed is None:
-            if self._relaxed_read or (lark := relaxed_lark(self._schema.root, self._schema.notation)) is None:
+            if self._relaxed_read or (grammar := relaxed_grammar(self._schema.root, self._schema.style)) is None:
                 return None
-            self._relaxed = self._vocabulary.derived(_recent_matchers)(lark, self._source)
+            self._relaxed = self._vocabulary.derived(_recent_matchers)(grammar, self._source)
         unread, matcher = self._text[self._relaxed_read :], self._relaxed.deep_copy()
         tokens = self._vocabulary.spell(unread)
         follows = matcher.try_consume_tokens(tokens) == len(tokens)

@@ -4,30 +4,41 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from hf_ext.grammar.schema.notation import BARE_KEY_PATTERN
-from hf_ext.grammar.tracking.calls import CallSyntax
+from hf_ext.grammar.compiled import Compiled
+from hf_ext.grammar.places import CallSyntax, Places
+from hf_ext.grammar.style import BARE_KEY_PATTERN
 from hf_ext.reasoning.machine import Section
 from hf_ext.tools.dialect import Dialect
-from hf_ext.tools.format import INDEX_PATTERN, PLACEHOLDER, TYPE_PATTERN, ToolFormat, bare_string, notation_of
+from hf_ext.tools.format import INDEX_PATTERN, PLACEHOLDER, TYPE_PATTERN, ToolFormat, bare_string, style_of
 
 _TYPE = TYPE_PATTERN.rpartition("{")[0] + "+"  # its bound counts characters, and the tracker matches bytes
 
 
-def call_syntax(dialect: Dialect, prefixes: Mapping[str, str]) -> CallSyntax:
-    """`prefixes` has that of each tool's rules, by the tool's name."""
+def call_syntax(dialect: Dialect, arguments: Mapping[str, Compiled], answer: Compiled | None) -> CallSyntax | None:
+    """`arguments` has each tool's grammar, by its name. None if no key or item of the reply needs tracking."""
     format_, channels = dialect.format, dialect.channels
-    heads: dict[str, list[str]] = {}
-    for name in sorted(prefixes, key=len, reverse=True):  # one name may end another
+    heads: dict[str, tuple[Places, ...]] = {}
+    for name in sorted(arguments, key=len, reverse=True):  # one name may end another
         for head in _heads(format_):
-            longer = {other[len(name)] for other in prefixes if other != name and other.startswith(name)}
+            longer = {other[len(name)] for other in arguments if other != name and other.startswith(name)}
             following = f"[^{re.escape(''.join(sorted(longer)))}]" if longer and head.endswith("$name") else "."
-            heads.setdefault(_regex(head.replace("$name", name), format_) + following, []).append(prefixes[name])
+            pattern, places = _regex(head.replace("$name", name), format_) + following, _places(arguments[name])
+            heads[pattern] = heads.get(pattern, ()) + ((places,) if places else ())
     headers = [] if channels is None else [text for text, to in channels.headers.items() if to is Section.CONTENT]
     answer_head = _either(re.escape(header.decode()) for header in headers) + "." if headers else ""
     answer_first = channels is None or dialect.start == "content"
-    notation = notation_of(format_)
-    syntax = CallSyntax(notation.strings, notation.tuples, heads, answer_head, answer_first)
+    style = style_of(format_)
+    answer_places, answer_source = (None, None) if answer is None else (_places(answer), answer.source)
+    syntax = CallSyntax(
+        style.strings, style.tuples, tuple(heads.items()), answer_places, answer_source, answer_head, answer_first
+    )
+    if not syntax.places:
+        return None
     return _with_arguments(syntax, format_) if format_.argument else syntax
+
+
+def _places(grammar: Compiled) -> Places | None:
+    return grammar.tracked if isinstance(grammar.tracked, Places) else None
 
 
 def _heads(format_: ToolFormat) -> list[str]:

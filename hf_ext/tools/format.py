@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
-from hf_ext.grammar.schema.notation import BARE_KEY, JSON_QUOTES, PHRASE_KEY, PYTHON_QUOTES, Notation, Quotes
+from hf_ext.grammar.style import BARE_KEY, JSON_QUOTES, PHRASE_KEY, PYTHON_QUOTES, Quotes, Style
 from hf_ext.reasoning.template import MARKER
 
 PLACEHOLDER = re.compile(r"(\$(?:name|arguments|id|index|key|value|type))")
@@ -119,7 +119,7 @@ class ToolFormat:
                 raise ValueError(f"Nothing shows where the string in {text!r} ends. Add fixed text after $value.")
 
 
-def notation_of(format_: ToolFormat) -> Notation:
+def style_of(format_: ToolFormat) -> Style:
     """How the format writes values."""
     strings: tuple[Quotes, ...] = PYTHON_QUOTES if format_.notation == "python" else (JSON_QUOTES,)
     keys = strings
@@ -129,7 +129,7 @@ def notation_of(format_: ToolFormat) -> Notation:
     is_json = format_.notation == "json" and not format_.quote and not format_.argument
     # Beside strings that have no quotes, a round bracket is text.
     tuples = "$name($arguments)" in format_.call[0] or (format_.notation == "python" and not format_.string_argument)
-    return Notation(format_.whitespace, strings, keys, python_constants=not is_json, any_order=True, tuples=tuples)
+    return Style(format_.whitespace, strings, keys, python_constants=not is_json, any_order=True, tuples=tuples)
 
 
 def argument_key(format_: ToolFormat) -> Quotes:

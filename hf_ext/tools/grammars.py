@@ -1,15 +1,16 @@
 """The grammar of a whole reply that may hold tool calls."""
 
+import functools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from hf_ext.grammar import matchers
+from hf_ext.grammar import matchers, tree
+from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.errors import GrammarError
-from hf_ext.grammar.grammar import Grammar, quoted_text, spec_of
-from hf_ext.grammar.schema.lark import CLOSES, OUTLINE, literal
-from hf_ext.grammar.schema.notation import ANY
-from hf_ext.grammar.schema.quoting import bind
+from hf_ext.grammar.grammar import Grammar, compiled_of
+from hf_ext.grammar.tree import ANY_TEXT, Both, Embedded, Name, Node, Not, Regex, Rules, Terminal, Text, concat
 from hf_ext.reasoning.machine import Markers, Section
 from hf_ext.reasoning.template import MARKER
 from hf_ext.tools.arguments import arguments_grammar, spelled, symbols
@@ -18,7 +19,8 @@ from hf_ext.tools.dialect import Dialect
 from hf_ext.tools.format import INDEX_PATTERN, ToolFormat, opening, openings
 from hf_ext.tools.tool import Tool
 
-_BLANK = r"/[ \t\r\n]*/"
+_BLANK = Regex(r"[ \t\r\n]*")
+_AFTER_FIRST = Name("after_first")
 
 
 class Choice(NamedTuple):
@@ -30,145 +32,145 @@ class Choice(NamedTuple):
     forbidden: tuple[str, ...] = ()  # the names of tools that the model knows of but may not call
 
 
-def tool_grammar(dialect: Dialect, choice: Choice, answer: Grammar | None, quoted: str | None = None) -> str:
-    """Serialise the grammar of a reply that is calls or an answer. Without `answer`, any text is one.
+def tool_grammar(dialect: Dialect, choice: Choice, answer: Grammar | None, quoted: str | None = None) -> Compiled:
+    """The grammar of a reply that is calls or an answer. Without `answer`, any text is one.
 
     With channels it describes the whole output, reasoning and headers included. Otherwise it describes the answer.
     `quoted` is the text that the tools' quotes are spans of.
     """
     calls = _Calls(dialect.format, choice, quoted)
+    compiled = None if answer is None else compiled_of(answer)
+    embedded = None if compiled is None else Embedded(compiled)
     if dialect.channels is None:
-        rules = _answer_rules(calls, answer is not None)
+        rules = _answer_rules(calls, embedded)
     else:
-        rules = _message_rules(calls, dialect.channels, dialect.start, answer is not None)
-    embedded = [] if answer is None else [{**spec_of(answer), "name": "answer"}]
-    lark = "\n".join([*rules, *calls.rules, call_syntax(dialect, calls.prefixes).comment()])
-    source = matchers.serialise([{"lark_grammar": lark if quoted is None else bind(lark, quoted)}, *embedded])
-    if quoted is None and (answer is None or quoted_text(answer) is None):  # with spans, it would double the wait
-        matchers.check(source)
-    return source
+        rules = _message_rules(calls, dialect.channels, dialect.start, embedded)
+    tracked = call_syntax(dialect, calls.arguments, compiled)
+    grammar = Compiled({**calls.rules, **rules}, calls.outlines, tracked, quoted)
+    if quoted is None and (compiled is None or compiled.source is None):  # with spans, it would double the wait
+        matchers.check(grammar)
+    return grammar
 
 
-def _either(options: Iterable[str]) -> str:
-    return "(" + " | ".join(option or '""' for option in dict.fromkeys(options)) + ")"
+def _without(texts: Iterable[str], before: Node = ANY_TEXT) -> Node:
+    """The text in which none of `texts` follows `before`."""
+    return Not(concat([before, tree.choice(map(Text, texts)), ANY_TEXT]))
 
 
-def _without(texts: Iterable[str], before: str = ANY) -> str:
-    """A terminal for the text in which none of `texts` follows `before`."""
-    literals = list(map(literal, texts))
-    return f"~({before} {_either(literals)} {ANY})" if literals else ANY
+def _optional(node: Node) -> Node:
+    return tree.repeat(node, 0, 1)
 
 
 class _Calls:
-    """Writes the rules of the calls. `after_first` derives everything that follows the first one."""
+    """Builds the rules of the calls. `_AFTER_FIRST` derives everything that follows the first one."""
 
     def __init__(self, format_: ToolFormat, choice: Choice, quoted: str | None) -> None:
         self.format, self.choice, self._quoted = format_, choice, quoted
-        self.rules: list[str] = []
-        self.prefixes: dict[str, str] = {}  # of each tool's rules
+        self.rules: dict[str, Node] = {}
+        self.outlines: dict[str, Node] = {}
+        self.arguments: dict[str, Compiled] = {}  # by the tool's name
         for index, tool in enumerate(choice.tools.values()):
             self._add_tool(tool, f"t{index}_")
         if not choice.tools:
             return
-        more = ""
+        more: Node = tree.EMPTY
         if choice.parallel and format_.separator is not None:
             each = [self.call(tool, call) for tool in choice.tools.values() for call in self.templates(tool)]
-            more = f"({self._fixed(format_.separator)} {_either(each)})*"
-        ending = f"{_either(map(self._fixed, format_.end))} {_either(['', *map(self._partly, format_.end_of_turn)])}"
-        self.rules.append(f"after_first: {more} {ending}")
+            more = tree.repeat(concat([self._fixed(format_.separator), tree.choice(each)]))
+        end = tree.choice(map(self._fixed, format_.end))
+        end_of_turn = tree.choice([tree.EMPTY, *map(self._partly, format_.end_of_turn)])
+        self.rules[_AFTER_FIRST.name] = concat([more, end, end_of_turn])
         # Tells close_at_limit that closing a call is better than adding an argument.
         tails = (self._fixed(call.partition("$arguments")[2].partition("$")[0]) for call in format_.call)
-        self.rules.append(f"{OUTLINE}tails: {_either(tails)} {CLOSES}")
+        self.outlines["tails"] = concat([tree.choice(tails), tree.PROGRESS])
 
     def _add_tool(self, tool: Tool, prefix: str) -> None:
         try:
-            lark = arguments_grammar(tool.schema.root, self.format, prefix, self._quoted).lark
+            grammar = self.arguments[tool.name] = arguments_grammar(tool.schema.root, self.format, prefix, self._quoted)
         except GrammarError as error:
             raise GrammarError(f"The tool {tool.name!r} cannot be enforced in this format. {error}") from error
-        self.rules.append(lark)
-        self.prefixes[tool.name] = prefix
+        self.rules |= grammar.rules
+        self.outlines |= grammar.outlines
 
-    def _fixed(self, text: str) -> str:
-        return " ".join(symbols(text, {}))
+    def _fixed(self, text: str) -> Node:
+        return concat(symbols(text, {}))
 
-    def _partly(self, text: str) -> str:
+    def _partly(self, text: str) -> Node:
         """`text`, which may stop after any of its markers, because the next may be the EOS token."""
-        result = ""
+        rest: Node = tree.EMPTY
         for part in reversed(list(filter(None, re.split(f"({MARKER.pattern})", text)))):
-            result = f"({spelled(part)} {result})?"
-        return result
+            rest = _optional(concat([spelled(part), rest]))
+        return rest
 
     def templates(self, tool: Tool) -> list[str]:
         return [call for call in self.format.call if "$arguments" in call or not tool.problem({})]
 
-    def call(self, tool: Tool, template: str, as_json: bool = False) -> str:
-        id_regex = re.sub(r"\\.|/", lambda found: r"\/" if found[0] == "/" else found[0], self.format.id_pattern)
+    def call(self, tool: Tool, template: str, as_json: bool = False) -> Node:
         fields = {
-            "$arguments": f"{self.prefixes[tool.name]}start",
-            "$id": f"/{id_regex}/",
-            "$index": f"/{INDEX_PATTERN}/",
+            "$arguments": self.arguments[tool.name].rules["start"],
+            "$id": Terminal(Regex(self.format.id_pattern)),
+            "$index": Terminal(Regex(INDEX_PATTERN)),
         }
-        return " ".join(symbols(template.replace("$name", tool.name), fields, as_json))
+        return concat(symbols(template.replace("$name", tool.name), fields, as_json))
 
 
-def _answer_rules(calls: _Calls, has_answer: bool) -> list[str]:
+def _answer_rules(calls: _Calls, answer: Node | None) -> Rules:
     format_, choice = calls.format, calls.choice
-    free_text = not choice.required and not has_answer
     known = openings(format_, [*choice.tools, *choice.forbidden])
     inside = _without(opening.opener for opening in known if opening.anywhere)
     at_start = _without((opening.opener for opening in known if not opening.anywhere), _BLANK)
-    rules = [f"TEXT: {ANY} & {inside} & {at_start}"]
-    options = [] if choice.required else ["TEXT?" if free_text else "@answer"]
-    leads: dict[str, list[str]] = {}
+    text = Both((ANY_TEXT, inside, at_start))
+
+    @functools.cache  # so that the calls which open alike share it
+    def lead(blank: str, opener: str, anywhere: bool, as_json: bool) -> Node:
+        if answer is None and not choice.required:
+            # Text and the opener that ends it are one terminal, because the lexer never backs up.
+            return Terminal(concat([text if anywhere else _BLANK, Text(opener)]))
+        return concat([*(_optional(tree.literal(char)) for char in blank), spelled(opener, as_json)])
+
+    rests: dict[Node, list[Node]] = defaultdict(list)
     for tool in choice.tools.values():
         for begin in format_.begin:
             for call in calls.templates(tool):
                 opener, rest, marked, anywhere = opening(format_, begin, call, tool.name)
-                as_json = has_answer and not marked
-                if free_text:
-                    lead = f"{'TEXT' if anywhere else _BLANK} {literal(opener)}"
-                else:
-                    blank = re.match(r"\s*", begin + call)
-                    lead = "".join(f"{literal(char)}? " for char in (blank[0] if blank else "")) + spelled(
-                        opener, as_json
-                    )
-                leads.setdefault(lead, []).append(calls.call(tool, rest, as_json))
-    for index, (lead, rests) in enumerate(leads.items()):
-        if free_text:  # text and the opener that ends it are one terminal, because the lexer never backs up
-            rules.append(f"LEAD{index}: {lead}")
-        options.append(f"{f'LEAD{index}' if free_text else lead} {_either(rests)} after_first")
-    return [f"start: {' | '.join(options)}", *rules]
+                as_json = answer is not None and not marked
+                blank = (begin + call).removesuffix((begin + call).lstrip())
+                rests[lead(blank, opener, anywhere, as_json)].append(calls.call(tool, rest, as_json))
+    options = [] if choice.required else [answer or _optional(Terminal(text))]
+    options += [concat([first, tree.choice(others), _AFTER_FIRST]) for first, others in rests.items()]
+    return {"start": tree.choice(options)}
 
 
-def _message_rules(calls: _Calls, markers: Markers, start: str, has_answer: bool) -> list[str]:
+def _message_rules(calls: _Calls, markers: Markers, start: str, answer: Node | None) -> Rules:
     """Messages of reasoning, and of text where it is free, and then either the calls or the answer's message."""
 
-    def header(section: Section) -> str:
-        return _either(spelled(text.decode()) for text, routed in markers.headers.items() if routed is section)
+    def header(section: Section) -> Node:
+        return tree.choice(spelled(text.decode()) for text, routed in markers.headers.items() if routed is section)
 
     choice, ends = calls.choice, [end.decode() for end in markers.end]
+    message, reasoning, content = Name("message"), Name("reasoning"), Name("content")
     turn = spelled(markers.turn[0].decode())
+    text = Both((ANY_TEXT, _without(ends)))
+    closed = Terminal(concat([text, Text(ends[0])]))
     first = [
         calls.call(tool, begin + call)
         for tool in choice.tools.values()
         for begin in calls.format.begin
         for call in calls.templates(tool)
     ]
-    called = ["calls"] * bool(first)
-    content = [f"{spelled(ends[0])} {turn} calls"] * bool(first)  # some templates write an empty message before calls
-    if not choice.required and has_answer:
-        content.append(f"@answer {_either(map(spelled, ends))}?")
+    called = Name("calls") if first else tree.NOTHING
+    contents = [concat([spelled(ends[0]), turn, called])]  # some templates write an empty message before calls
+    if not choice.required and answer is not None:
+        contents.append(concat([answer, _optional(tree.choice(map(spelled, ends)))]))
     elif not choice.required:
-        content = [f"CLOSED {turn} message", "TEXT?", "LAST"]
-    starts = {"turn": f"{turn} message", "header": "message", "reasoning": "reasoning", "content": "content"}
-    messages = [f"{header(Section.REASONING)} reasoning", f"{header(Section.CONTENT)} content", *called]
-    return [
-        f"start: {starts[start]}",
-        f"message: {' | '.join(messages)}",
-        f"reasoning: CLOSED {turn} {'calls' if choice.required else 'message'}",
-        f"content: {' | '.join(content)}",
-        *[f"calls: {_either(first)} after_first"] * bool(first),
-        f"TEXT: {ANY} & {_without(ends)}",
-        f"CLOSED: TEXT {literal(ends[0])}",
-        f"LAST: TEXT {_either(map(literal, ends))}",
-    ]
+        last = Terminal(concat([text, tree.choice(map(Text, ends))]))
+        contents = [concat([closed, turn, message]), _optional(Terminal(text)), last]
+    starts = {"turn": concat([turn, message]), "header": message, "reasoning": reasoning, "content": content}
+    messages = [concat([header(Section.REASONING), reasoning]), concat([header(Section.CONTENT), content]), called]
+    return {
+        "start": starts[start],
+        "message": tree.choice(messages),
+        "reasoning": concat([closed, turn, called if choice.required else message]),
+        "content": tree.choice(contents),
+        "calls": concat([tree.choice(first), _AFTER_FIRST]),
+    }

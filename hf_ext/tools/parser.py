@@ -14,7 +14,7 @@ from hf_ext.tools.format import (
     ToolFormat,
     argument_key,
     bare_string,
-    notation_of,
+    style_of,
 )
 from hf_ext.tools.tool import Tool
 from hf_ext.tools.values import BadToolCall, add_member, read_bare_string, read_value
@@ -40,7 +40,7 @@ _Fields = dict[str, str]  # the text that each placeholder has matched
 
 class Parser:
     def __init__(self, format_: ToolFormat, tools: Mapping[str, Tool]) -> None:
-        self._format, self._tools, self._notation = format_, tools, notation_of(format_)
+        self._format, self._tools, self._notation = format_, tools, style_of(format_)
         named_keys = _any_of({key for tool in tools.values() for key in tool.keys})
         self._patterns = {
             "$name": _any_of(tools),

@@ -11,11 +11,10 @@ from transformers.utils.chat_template_utils import DocstringParsingException, Ty
 
 from hf_ext.grammar.errors import GrammarError
 from hf_ext.grammar.schema import compile_schema
-from hf_ext.grammar.schema.limits import StepCounter
 from hf_ext.grammar.schema.logic import Logic
 from hf_ext.grammar.schema.python_types import describe
 from hf_ext.grammar.schema.quoting import QUOTE_MARKER
-from hf_ext.grammar.schema.shapes import Object, holds, node_of
+from hf_ext.grammar.schema.shapes import Object, claims_of, holds
 
 
 class Tool:
@@ -64,7 +63,7 @@ class Tool:
 
     @functools.cached_property
     def _shapes(self) -> list[Object]:
-        union = Logic(StepCounter()).union(node_of(self.schema.root))
+        union = Logic().union(claims_of(self.schema.root))
         return [shape for shape in union.get("object", ()) if isinstance(shape, Object)]
 
     @functools.cached_property

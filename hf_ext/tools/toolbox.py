@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hf_ext.grammar.schema.limits import StepCounter
 from hf_ext.grammar.schema.logic import Logic
-from hf_ext.grammar.schema.shapes import Object, node_of
+from hf_ext.grammar.schema.shapes import Object, claims_of
 from hf_ext.reasoning.template import ChatTemplate
 from hf_ext.tools.detect import Detection, detect_flat_format, detect_format
 from hf_ext.tools.format import ToolFormat, openings
@@ -93,8 +92,10 @@ class Toolbox:
 
 def _is_flat(tool: Tool) -> bool:
     """Whether no argument can be an array or an object. The empty key stands for those that are not declared."""
-    logic = Logic(StepCounter())
-    shapes = [shape for shape in logic.union(node_of(tool.schema.root)).get("object", ()) if isinstance(shape, Object)]
+    logic = Logic()
+    shapes = [
+        shape for shape in logic.union(claims_of(tool.schema.root)).get("object", ()) if isinstance(shape, Object)
+    ]
     values = (logic.union(shape.member(key)) for shape in shapes for key in ("", *tool.keys))
     return not any(value.get("array") or value.get("object") for value in values)
 

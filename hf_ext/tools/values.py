@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from hf_ext.grammar.schema.notation import Notation, Quotes
+from hf_ext.grammar.style import Quotes, Style
 
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _PYTHON_CONSTANTS = _CONSTANTS | {"True": True, "False": False, "None": None}
@@ -21,7 +21,7 @@ class BadToolCall(ValueError):
     """The text is no complete call of a known tool."""
 
 
-def read_value(text: str, at: int, notation: Notation) -> tuple[Any, int]:
+def read_value(text: str, at: int, notation: Style) -> tuple[Any, int]:
     """Return the value that begins at index `at`, and the index after it."""
     for quotes in notation.strings:
         if text.startswith(quotes.opener, at):
@@ -81,7 +81,7 @@ def _expect(text: str, at: int, mark: str) -> int:
     return _skip_blank(text, at + 1)
 
 
-def _read_key(text: str, at: int, notation: Notation) -> tuple[str, int]:
+def _read_key(text: str, at: int, notation: Style) -> tuple[str, int]:
     for quotes in sorted(notation.keys, key=lambda quotes: not quotes.opener):
         if quotes.opener and text.startswith(quotes.opener, at):
             return read_string(text, at, quotes)
@@ -90,7 +90,7 @@ def _read_key(text: str, at: int, notation: Notation) -> tuple[str, int]:
     raise BadToolCall("a key is missing")
 
 
-def _read_collection(text: str, at: int, notation: Notation) -> tuple[Any, int]:
+def _read_collection(text: str, at: int, notation: Style) -> tuple[Any, int]:
     is_array, closer = text[at] != "{", _CLOSERS[text[at]]
     items: list[Any] = []
     members: dict[str, Any] = {}

@@ -15,7 +15,7 @@ from transformers import LogitsProcessor
 from hf_ext import Grammar, GrammarError, GrammarLogitsProcessor, Quote, Quoted, fast_decode, generate, stream
 from hf_ext.engine.passes.trial import trial_of
 from hf_ext.grammar import matchers
-from hf_ext.grammar.grammar import source_of
+from hf_ext.grammar.grammar import compiled_of
 from hf_ext.sources.numerals import find_numerals
 from hf_ext.tokens import vocabulary_of
 
@@ -67,7 +67,7 @@ def answer(text, grammar, prompt=PROMPT, **options):
 
 
 def accepts(schema, source, value):
-    return matchers.accepts(source_of(Grammar.json(schema, source=source)), json.dumps(value, ensure_ascii=False))
+    return matchers.accepts(compiled_of(Grammar.json(schema, source=source)), json.dumps(value, ensure_ascii=False))
 
 
 class Order(BaseModel):
@@ -324,7 +324,7 @@ def test_json_may_follow_a_sentence_after_a_space(prompt):
     ],
 )
 def test_a_zone_only_where_the_type_demands_one(kind, local, zoned):
-    text, grammar = "10:30:00" if kind is datetime.time else "2026-01-05T10:30:00", source_of(Grammar.json(kind))
+    text, grammar = "10:30:00" if kind is datetime.time else "2026-01-05T10:30:00", compiled_of(Grammar.json(kind))
     assert [matchers.accepts(grammar, f'"{text}{zone}"') for zone in ("", "+01:00")] == [local, zoned]
 
 
@@ -340,7 +340,7 @@ def test_a_zone_only_where_the_type_demands_one(kind, local, zoned):
     ],
 )
 def test_a_slip_in_a_schema_is_read_as_it_was_meant(schema, good, bad):
-    grammar = source_of(Grammar.json(schema))
+    grammar = compiled_of(Grammar.json(schema))
     assert matchers.accepts(grammar, json.dumps(good)) and not matchers.accepts(grammar, json.dumps(bad))
 
 

@@ -7,9 +7,9 @@ from llguidance import LLMatcher, LLTokenizer
 from support import small_tokenizer
 
 from hf_ext.grammar import matchers
-from hf_ext.grammar.grammar import source_of
-from hf_ext.grammar.schema.places import PLACES
-from hf_ext.grammar.tracking import track
+from hf_ext.grammar.compiled import Compiled
+from hf_ext.grammar.grammar import compiled_of
+from hf_ext.grammar.tracking.matcher import start_matcher
 from hf_ext.tokens import vocabulary_of
 
 BYTES = LLTokenizer("byte")
@@ -30,16 +30,16 @@ def repeats_a_key(text):
 
 
 class Judge:
-    """Takes a `Grammar`, or a serialised one."""
+    """Takes a `Grammar`, or a compiled one."""
 
     def __init__(self, grammar):
-        source = grammar if isinstance(grammar, str) else source_of(grammar)
-        if PLACES in source:  # the tracker needs one of our vocabularies
+        compiled = grammar if isinstance(grammar, Compiled) else compiled_of(grammar)
+        if compiled.tracked:  # the tracker needs one of our vocabularies
             _, vocabulary, self.tokens = _bytes()
-            self.matcher = track(matchers.new_matcher(vocabulary, source), source, vocabulary)
+            self.matcher = start_matcher(compiled, vocabulary)
         else:
             self.tokens = {byte: byte for byte in range(255)}
-            self.matcher = LLMatcher(BYTES, source, log_level=0, limits=matchers._LIMITS)
+            self.matcher = LLMatcher(BYTES, compiled.lark, log_level=0, limits=matchers._LIMITS)
             assert not self.matcher.is_error(), self.matcher.get_error()
 
     def text(self, text):

@@ -6,14 +6,13 @@ matcher does not say which rules those are, so an A* search guesses them, and dr
 
 import functools
 import heapq
-import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from hf_ext.grammar.closing.outline import NOT, ONLY_IN_TEXT, Group, Name, Node, Repeat
-from hf_ext.grammar.closing.source import read_source
-from hf_ext.grammar.notations import TRANSLATED
+from hf_ext.grammar.closing.outline import ONLY_IN_TEXT, Outline, outline_of
+from hf_ext.grammar.compiled import Compiled
+from hf_ext.grammar.tree import Concat, Node, Repeat
 
 _MAX_TEXT = 1024
 _MAX_REPEATS = 128
@@ -21,9 +20,7 @@ _DOUBT = 8  # bytes charged to a guess that ends in free text, such as a comment
 _SPACE = b"\xff"  # stands for an optional space, since no text has this byte
 _BETWEEN_WORDS = re.compile(rb"(?<=\w)\xff+(?=\w)")
 _SPACES = re.compile(rb"\xff+")
-_START, _UNKNOWN = 0, 1  # rules are numbered, and the second has no text
-
-_Production = list[bytes | int]
+_START = 0  # rules are numbered
 
 
 def _size(text: bytes) -> int:
@@ -33,26 +30,24 @@ def _size(text: bytes) -> int:
 class Derivations:
     """What remains from each place in a grammar. Get them with `derivations_of`."""
 
-    def __init__(self, rules: dict[str, Group], start: str) -> None:
-        productions = _Productions(rules, start).by_rule
-        shortest = _shortest_texts(productions)
-        spaces = {b" ", *(rule for rule, text in shortest.items() if text == b" ")}
-        for options in productions:
-            if len(options) == 2 and not options[0] and len(options[1]) == 1 and options[1][0] in spaces:
-                options[0] = [_SPACE]
-        shortest = _shortest_texts(productions)
+    def __init__(self, outline: Outline) -> None:
+        shortest = _shortest_texts(outline)
         self._uses: dict[int, set[tuple[bytes, int]]] = defaultdict(set)  # what follows a rule, and in which other
         rests: set[tuple[bytes, int]] = set()
-        for rule, options in enumerate(productions):
-            for production in options:
+        nodes = [_resolved(outline.start, outline)]  # each group and repeat counts as a rule
+        numbers = {nodes[0]: _START}
+        for rule, node in enumerate(nodes):
+            for production in _productions(node, outline):
+                for symbol in production:
+                    if symbol not in outline.literals and numbers.setdefault(symbol, len(nodes)) == len(nodes):
+                        nodes.append(symbol)
                 rest = b""
                 for index, symbol in reversed(list(enumerate(production))):
-                    if isinstance(symbol, bytes):
-                        rests.update((symbol[cut:] + rest, rule) for cut in range(1, min(len(symbol), _MAX_TEXT)))
-                    elif index or symbol != rule:  # left recursion only adds to a text that was complete
-                        self._uses[symbol].add((rest, rule))
-                    text = symbol if isinstance(symbol, bytes) else shortest.get(symbol)
-                    if text is None or len(rest := text + rest) > _MAX_TEXT:
+                    if (literal := outline.literals.get(symbol)) is not None:
+                        rests.update((literal[cut:] + rest, rule) for cut in range(1, min(len(literal), _MAX_TEXT)))
+                    elif index or symbol is not node:  # left recursion only adds to a text that was complete
+                        self._uses[numbers[symbol]].add((rest, rule))
+                    if symbol not in shortest or len(rest := shortest[symbol] + rest) > _MAX_TEXT:
                         break
                     if index or rule == _START:  # before any other rule, its user knows a way that is no longer
                         rests.add((rest, rule))
@@ -101,65 +96,50 @@ def _spacings(last: bytes, text: bytes) -> list[bytes]:
     return [sparse, _SPACES.sub(b" ", text)]
 
 
-class _Productions:
-    """The outlines as plain alternatives, with a rule for each group and repeat."""
-
-    def __init__(self, rules: dict[str, Group], start: str) -> None:
-        self._numbers = {start: _START, "": _UNKNOWN}
-        self._numbers |= {name: number for number, name in enumerate(sorted(rules.keys() - {start}), _UNKNOWN + 1)}
-        self._groups: dict[int, int] = {}  # by identity, since the outline of a regex is shared
-        self.by_rule: list[list[_Production]] = [[] for _ in self._numbers]
-        for name, group in rules.items():
-            self.by_rule[self._numbers[name]] = self._options(group)
-
-    def _options(self, group: Group) -> list[_Production]:
-        return [list(map(self._symbol, option)) for option in group.options if NOT not in option[:1]]
-
-    def _symbol(self, node: Node) -> bytes | int:
-        if isinstance(node, bytes):
-            return node
-        if isinstance(node, Name):
-            return self._numbers.get(node.name, _UNKNOWN)
-        if id(node) not in self._groups:
-            options = self._repeats(node) if isinstance(node, Repeat) else self._options(node)
-            self._groups[id(node)] = len(self.by_rule)
-            self.by_rule.append(options)
-        return self._groups[id(node)]
-
-    def _repeats(self, node: Repeat) -> list[_Production]:
-        body = self._symbol(node.body)
-        if node.least > _MAX_REPEATS:
-            return [[_UNKNOWN, *[body] * _MAX_REPEATS]]
-        return [[body] * node.least] if node.least else [[], [body]]
+def _resolved(node: Node, outline: Outline) -> Node:
+    """What a name, a terminal or a pattern stands for."""
+    while node in outline.lengths and len(parts := outline.parts[node]) == 1 and not isinstance(node, Repeat):
+        node = parts[0]
+    return node
 
 
-def _shortest_texts(productions: list[list[_Production]]) -> dict[int, bytes]:
-    """Knuth's generalisation of Dijkstra's algorithm: a production is ready once all its rules are settled."""
-    shortest: dict[int, bytes] = {}
-    ready: list[tuple[int, bytes, int]] = []
-    waiting: dict[int, list[tuple[int, _Production, set[int]]]] = defaultdict(list)
+def _productions(node: Node, outline: Outline) -> list[list[Node]]:
+    parts = outline.parts[node]
+    sequences: list[tuple[Node, ...]]
+    if node in outline.literals:
+        sequences = [(node,)]
+    elif isinstance(node, Repeat):
+        sequences = [parts * max(1, min(node.least, _MAX_REPEATS))]
+    elif isinstance(node, Concat):
+        sequences = [parts]
+    else:
+        sequences = [(outline.parts[part] if isinstance(part, Concat) else ()) or (part,) for part in parts]
+    return [[_resolved(part, outline) for part in sequence] for sequence in sequences]
 
-    def offer(rule: int, production: _Production) -> None:
-        text = b"".join(symbol if isinstance(symbol, bytes) else shortest[symbol] for symbol in production)
-        if len(text) <= _MAX_TEXT:
-            heapq.heappush(ready, (_size(text), text, rule))
 
-    for rule, options in enumerate(productions):
-        for production in options:
-            needed = {symbol for symbol in production if isinstance(symbol, int)}
-            for symbol in needed:
-                waiting[symbol].append((rule, production, needed))
-            if not needed:
-                offer(rule, production)
-    while ready:
-        _, text, rule = heapq.heappop(ready)
-        if rule not in shortest:
-            shortest[rule] = text
-            for user, production, needed in waiting[rule]:
-                needed.remove(rule)
-                if not needed:
-                    offer(user, production)
-    return shortest
+def _shortest_texts(outline: Outline) -> dict[Node, bytes]:
+    """Those that are known whole, and not too long."""
+    spaces = {node for node, text in _texts(outline, set()).items() if text == b" "}
+    return _texts(outline, spaces)
+
+
+def _texts(outline: Outline, spaces: set[Node]) -> dict[Node, bytes]:
+    texts = dict(outline.literals)
+    for node, length in outline.lengths.items():
+        parts = outline.parts[node]
+        known = [texts[part] for part in parts if part in texts]
+        if isinstance(node, Repeat) and not node.least:
+            texts[node] = _SPACE if node.body in spaces else b""
+        elif known and length <= _MAX_TEXT:
+            if isinstance(node, Repeat):
+                texts[node] = known[0] * min(node.least, _MAX_TEXT)
+            elif not isinstance(node, Concat):
+                texts[node] = min(known, key=lambda text: (_size(text), text))
+            elif len(known) == len(parts):
+                texts[node] = b"".join(known)
+            if len(texts.get(node, b"")) > _MAX_TEXT:  # optional spaces have no length, and may still add up
+                del texts[node]
+    return texts
 
 
 def _distances(uses: dict[int, set[tuple[bytes, int]]]) -> dict[int, int]:
@@ -180,9 +160,6 @@ def _distances(uses: dict[int, set[tuple[bytes, int]]]) -> dict[int, int]:
 
 
 @functools.lru_cache(maxsize=32)
-def derivations_of(source: str) -> Derivations | None:
+def derivations_of(grammar: Compiled) -> Derivations | None:
     """None for JSON and tool calls, whose brackets show the way out at less cost."""
-    main = json.loads(source)["grammars"][0]
-    if not main.get("lark_grammar", "").endswith(TRANSLATED):
-        return None
-    return Derivations(read_source(source), f"{main.get('name', '')}.start")
+    return Derivations(outline_of(grammar)) if grammar.is_free_form else None

@@ -3,14 +3,14 @@
 import functools
 import heapq
 import re
-from collections import defaultdict, deque
 from typing import NamedTuple
 
-from hf_ext.grammar.closing.outline import NOT, PROGRESS, Group, Name, Node, Repeat
-from hf_ext.grammar.closing.source import read_source
+from hf_ext.grammar.closing.outline import UNKNOWN_LENGTH, Outline, outline_of
+from hf_ext.grammar.compiled import Compiled
+from hf_ext.grammar.derivations import LONGEST
+from hf_ext.grammar.tree import PROGRESS, Both, Choice, Concat, Name, Node, Regex, Repeat
 
 MAX_TEXT = 256
-_NEVER = 10**12
 _MAX_WORDS = 64
 _LONG_NUMBER = re.compile(rb"[-+.eE0-9]{13,}")
 _MAX_REPEATS = 16  # a longer run is written piece by piece until so few are left
@@ -27,7 +27,7 @@ class Sample(NamedTuple):
     def then(self, other: "Sample") -> "Sample":
         text = self.text + other.text if self.whole else self.text
         whole = self.whole and other.whole and len(text) <= MAX_TEXT
-        return Sample(min(self.size + other.size, _NEVER), text[:MAX_TEXT], whole, self.depth + other.depth)
+        return Sample(min(self.size + other.size, LONGEST), text[:MAX_TEXT], whole, self.depth + other.depth)
 
     def times(self, count: int) -> "Sample":
         if not count:
@@ -37,8 +37,7 @@ class Sample(NamedTuple):
 
 
 _EMPTY = Sample(0, b"", True, 0)
-_UNKNOWN = Sample(2, b"", False, 0)
-_NO_DERIVATION = Sample(_NEVER, b"", False, 0)
+_UNKNOWN = Sample(UNKNOWN_LENGTH, b"", False, 0)
 
 
 class Phrases:
@@ -52,77 +51,69 @@ class Phrases:
         words: Literals that could end free text by themselves. JSON's keys and punctuation need a quote first.
     """
 
-    def __init__(self, source: str) -> None:
-        self._rules = read_source(source)
-        self._shortest = dict.fromkeys(self._rules, _NO_DERIVATION)
-        self._settle()
-        self._known: dict[int, Sample] = {}
-        self._found: set[Sample] = set()
-        self._words: dict[bytes, None] = {}
+    def __init__(self, grammar: Compiled) -> None:
         self.members: list[bytes] = []
-        for rule in self._rules.values():
-            self._collect(rule, _EMPTY)
-        found = sorted(sample for sample in self._found if sample.size < _NEVER)
+        self.words: list[bytes] = []
+        found = sorted(sample for sample in self._collect(outline_of(grammar)) if sample.size < LONGEST)
         # A numeric range is thousands of long runs of digits, which cost more to try than they help.
         self.all = _index([s for s in found if not _LONG_NUMBER.fullmatch(s.text)])
         self.closing = _index([s for s in found if s.depth < 0 and (s.whole or len(s.text) > 3)])
         self.longest = heapq.nlargest(32, found)
-        self.words = list(self._words)[:_MAX_WORDS]
-        del self._rules, self._shortest, self._known, self._found, self._words
+        self.words = list(dict.fromkeys(self.words))[:_MAX_WORDS]
 
-    def _settle(self) -> None:
-        """Find each rule's shortest text, looking again at its users whenever that shrinks."""
-        users: dict[str, dict[str, None]] = defaultdict(dict)
-        for name, rule in self._rules.items():
-            for used in _names(rule):
-                users[used][name] = None
-        pending, waiting = deque(reversed(self._rules)), set(self._rules)
+    def _collect(self, outline: Outline) -> set[Sample]:
+        """Visit each node once, with the shortest text from there to the end of its rule or terminal."""
+        samples = _samples(outline)
+        found: set[Sample] = set()
+        seen: set[Node] = set()
+        pending = [(body, _EMPTY) for body in reversed(outline.definitions)]
         while pending:
-            waiting.remove(name := pending.popleft())
-            self._known = {}
-            sample = self._sample_of(self._rules[name])
-            if sample.size < self._shortest[name].size:
-                self._shortest[name] = sample
-                pending.extend(user for user in users[name] if user not in waiting)
-                waiting.update(users[name])
+            node, rest = pending.pop()
+            if node in seen or node not in samples:
+                continue
+            seen.add(node)
+            found.add(samples[node].then(rest))
+            parts = outline.parts[node]
+            if len(word := outline.literals.get(node, b"")) > 2 and not word.startswith(b'"'):
+                self.words.append(word)
+            elif isinstance(node, Concat):
+                for part in reversed(parts):
+                    pending.append((part, rest))
+                    found.add(rest := samples[part].then(rest))
+                if parts and parts[-1] is PROGRESS and rest.text:
+                    self.members.append(rest.text)
+            elif isinstance(node, Repeat) and node.body in samples:
+                counts = range(1, max(1, min(node.least, _MAX_REPEATS)) + 1)
+                found.update(samples[node.body].times(count).then(rest) for count in counts)
+                pending.append((node.body, rest))
+            elif isinstance(node, Choice | Both | Regex):
+                found.update(samples[part].then(rest) for part in parts if part in samples)
+                pending += [(part, rest) for part in reversed(parts)]
+            elif not isinstance(node, Name):
+                pending += [(part, _EMPTY) for part in parts]
+        return found
 
-    def _sample_of(self, node: Node) -> Sample:
-        if isinstance(node, bytes):
-            return _literal(node)
-        if node is PROGRESS:
-            return _UNKNOWN._replace(depth=-1)
-        if isinstance(node, Name):
-            return self._shortest.get(node.name, _UNKNOWN)
-        if isinstance(node, Repeat):
-            return self._sample_of(node.body).times(node.least) if node.least else _EMPTY
-        if id(node) not in self._known:
-            samples = [functools.reduce(Sample.then, map(self._sample_of, option), _EMPTY) for option in _wanted(node)]
-            if not node.all_of:
-                sample = min(samples, key=lambda sample: (sample.size, not sample.whole), default=_EMPTY)
-            elif len({sample for sample in samples if sample.size > 2}) > 1:
-                sample = max(samples)._replace(text=b"", whole=False)  # no operand's text need fit the others
-            else:
-                sample = max(samples, default=_EMPTY)
-            self._known[id(node)] = sample
-        return self._known[id(node)]
 
-    def _collect(self, node: Node, rest: Sample) -> None:
-        if isinstance(node, bytes) and len(node) > 2 and not node.startswith(b'"'):
-            self._words[node] = None
+def _samples(outline: Outline) -> dict[Node, Sample]:
+    samples: dict[Node, Sample] = {}
+    for node in outline.lengths:
+        known = [samples[part] for part in outline.parts[node] if part in samples]
+        if node in outline.literals:
+            sample = _literal(outline.literals[node])
         elif isinstance(node, Repeat):
-            body = self._sample_of(node.body)
-            counts = range(1, max(1, min(node.least, _MAX_REPEATS)) + 1)
-            self._found.update(body.times(count).then(rest) for count in counts)
-            self._collect(node.body, rest)
-        elif isinstance(node, Group):
-            for option in _wanted(node):
-                after = rest
-                for part in reversed(option):
-                    self._collect(part, after)
-                    after = self._sample_of(part).then(after)
-                    self._found.add(after)
-                if len(option) > 1 and option[-1] is PROGRESS and after.text:
-                    self.members.append(after.text)
+            sample = known[0].times(node.least) if node.least else _EMPTY
+        elif not known:
+            sample = _UNKNOWN._replace(depth=-1) if node is PROGRESS else _UNKNOWN
+        elif isinstance(node, Concat):
+            sample = functools.reduce(Sample.then, known)
+        elif not isinstance(node, Both):
+            sample = min(known, key=lambda sample: (sample.size, not sample.whole))
+        elif len({sample for sample in known if sample.size > UNKNOWN_LENGTH}) > 1:
+            sample = max(known)._replace(text=b"", whole=False)  # no operand's text need fit the others
+        else:
+            sample = max(known)
+        samples[node] = sample
+    return samples
 
 
 @functools.lru_cache(maxsize=1024)
@@ -135,16 +126,6 @@ def _index(shortest_first: list[Sample]) -> tuple[list[bytes], list[int]]:
     sizes = {sample.text: sample.size for sample in reversed(shortest_first) if sample.text}
     texts = sorted(sizes)
     return texts, [sizes[text] for text in texts]
-
-
-def _wanted(group: Group) -> list[list[Node]]:
-    return [option for option in group.options if not option or option[0] is not NOT]
-
-
-def _names(node: Node) -> list[str]:
-    if isinstance(node, Group):
-        return [name for option in node.options for part in option for name in _names(part)]
-    return _names(node.body) if isinstance(node, Repeat) else [node.name] if isinstance(node, Name) else []
 
 
 phrases_of = functools.lru_cache(maxsize=32)(Phrases)

@@ -10,7 +10,7 @@ from hf_ext.grammar.closing.preface import longest_detour, marker_words, write_p
 from hf_ext.grammar.closing.search import TAIL, Search
 from hf_ext.grammar.closing.spelling import Spelling
 from hf_ext.grammar.state import GrammarState
-from hf_ext.grammar.token_references import names_tokens, single_tokens
+from hf_ext.grammar.token_references import single_tokens
 from hf_ext.tokens import Vocabulary
 
 _WORK = 200_000  # questions to the matcher
@@ -62,9 +62,9 @@ class Planner:
     def __init__(self, state: GrammarState) -> None:
         self.vocabulary = vocabulary = state.vocabulary
         self.spelling = vocabulary.derived(Spelling)
-        self._phrases = phrases_of(source := state.constraint.source)
-        self._derivations = derivations_of(source)
-        self._named = single_tokens(source, vocabulary) if names_tokens(source) else None
+        self._phrases = phrases_of(grammar := state.constraint.grammar)
+        self._derivations = derivations_of(grammar)
+        self._named = single_tokens(grammar, vocabulary) if grammar.tokens else None
         self._words = [*self._phrases.words, *marker_words(state.machine)]
         self.detour = longest_detour(vocabulary, state.machine)
         longest = max(

@@ -6,8 +6,8 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from hf_ext.grammar.notations.tree import SURROGATES, Chars, Node, Text, chars, walk
-from hf_ext.grammar.schema.patterns import Ranges
+from hf_ext.grammar.ranges import SURROGATES, Ranges
+from hf_ext.grammar.tree import Chars, Node, Text, chars, walk
 
 # The characters past ASCII, in blocks whose UTF-8 begins with the same byte.
 _BLOCK_EDGES = [*range(0x80, 0x801, 0x40), *range(0x1000, 0x10001, 0x1000), 0x40000, 0x80000, 0xC0000, 0x100000]

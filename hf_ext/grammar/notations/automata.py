@@ -7,11 +7,12 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from hf_ext.grammar import tree
 from hf_ext.grammar.errors import GrammarError
-from hf_ext.grammar.notations import tree
+from hf_ext.grammar.limits import StepCounter, TooComplex
 from hf_ext.grammar.notations.alphabet import Alphabet
-from hf_ext.grammar.notations.graphs import Budget, Edges, TooComplex, eliminate_states
-from hf_ext.grammar.notations.tree import Both, Chars, Choice, Concat, Look, Node, Not, Repeat, Text
+from hf_ext.grammar.notations.graphs import Edges, eliminate_states
+from hf_ext.grammar.tree import Both, Chars, Choice, Concat, Look, Node, Not, Repeat, Text
 
 State = TypeVar("State", bound=Hashable)
 _MAX_DEPTH = 2500  # of an expression; llguidance recurses through it
@@ -51,7 +52,7 @@ class Automaton:
                 sources[target].append(source)
         return sources
 
-    def expression(self, goals: set[int], alphabet: Alphabet, budget: Budget) -> Node:
+    def expression(self, goals: set[int], alphabet: Alphabet, counter: StepCounter) -> Node:
         """The texts that lead from the start to one of `goals`."""
         useful = self.leading_to(goals)
         graph: Edges[int] = {0: {}}
@@ -59,7 +60,7 @@ class Automaton:
             graph[state] = {to: alphabet.chars(mask) for to, mask in self.edges[state].items() if to in useful}
             if state in goals:
                 graph[state][None] = tree.EMPTY
-        expression = eliminate_states(graph, 0, budget)
+        expression = eliminate_states(graph, 0, counter)
         if tree.depth(expression) > _MAX_DEPTH:
             raise TooComplex
         return expression
@@ -88,14 +89,14 @@ def disjoint_classes(everything: int, masks: Iterable[int]) -> list[int]:
     return classes
 
 
-def determinise(expression: Node, alphabet: Alphabet, budget: Budget, *, as_terminal: bool = False) -> Automaton:
+def determinise(expression: Node, alphabet: Alphabet, counter: StepCounter, *, as_terminal: bool = False) -> Automaton:
     """An automaton in which every state but the start can reach an end.
 
     `as_terminal` follows a match within a longer text. Look-around then has to stay inside the match, and if there is a
     lazy repeat, the match ends where a backtracking engine's would.
     """
     try:
-        return _Program(expression, alphabet, budget, as_terminal).automaton()
+        return _Program(expression, alphabet, counter, as_terminal).automaton()
     except RecursionError:
         raise TooComplex from None
 
@@ -127,8 +128,8 @@ class PeeksOutside(GrammarError):
 class _Program:
     """Thompson's construction. An instruction is a step, a check, or a list of others in order of preference."""
 
-    def __init__(self, expression: Node, alphabet: Alphabet, budget: Budget, as_terminal: bool) -> None:
-        self._alphabet, self._budget, self._as_terminal = alphabet, budget, as_terminal
+    def __init__(self, expression: Node, alphabet: Alphabet, counter: StepCounter, as_terminal: bool) -> None:
+        self._alphabet, self._counter, self._as_terminal = alphabet, counter, as_terminal
         self._code: list[_Step | _Check | list[int]] = [_Step(0, _MATCHED), _Step(alphabet.everything, _FOUND)]
         self._compiled: dict[tuple[Node, int], int] = {}
         self._behind: dict[Look, int] = {}  # inner ones first
@@ -136,7 +137,7 @@ class _Program:
         self._ordered = as_terminal and any(isinstance(node, Repeat) and node.lazy for node in tree.walk(expression))
 
     def _add(self, instruction: _Step | _Check | list[int]) -> int:
-        self._budget.spend(6)
+        self._counter.spend(6)
         self._code.append(instruction)
         return len(self._code) - 1
 
@@ -177,7 +178,7 @@ class _Program:
         for _ in range((node.most or 0) - node.least):
             start = self._add([self._compile(node.body, start), then][::order])
         for _ in range(node.least):
-            self._budget.spend(1)
+            self._counter.spend(1)
             start = self._compile(node.body, start)
         return start
 
@@ -185,7 +186,7 @@ class _Program:
         """On a text of their own, intersection and complement are look-aheads to its end."""
         end = Look(tree.ANY, behind=False, negated=True)
         looks = [Look(tree.concat([part, end]), False, isinstance(node, Not)) for part in tree.children(node)]
-        inner = determinise(tree.concat([*looks, tree.repeat(tree.ANY)]), self._alphabet, self._budget)
+        inner = determinise(tree.concat([*looks, tree.repeat(tree.ANY)]), self._alphabet, self._counter)
         starts = [self._add([]) for _ in inner.edges]
         for state, edges in enumerate(inner.edges):
             steps = [self._add(_Step(mask, starts[target])) for target, mask in edges.items()]
@@ -207,7 +208,7 @@ class _Program:
         threads, behind = state
         masks = set(self._masks(thread for group in (threads, *behind) for thread in group))
         self._read = self._lengths[state] + 1
-        self._budget.spend(len(masks) ** 2 // 8)
+        self._counter.spend(len(masks) ** 2 // 8)
         for mask in disjoint_classes(union(self._masks((at, _NONE) for at, _ in threads)), masks):
             target = self._closed(threads, behind, mask)
             if target[0]:
@@ -241,7 +242,7 @@ class _Program:
     def _advance(self, threads: Iterable[_Thread], mask: int) -> list[_Thread]:
         """Take one step, if `mask` has any character, and go on to the next steps, in order of preference."""
         stack = list(threads)
-        self._budget.spend(1 + len(stack) // 4)
+        self._counter.spend(1 + len(stack) // 4)
         if mask:
             stack = [moved for thread in stack if (moved := self._stepped(thread, mask))]
         stack.reverse()
@@ -257,7 +258,7 @@ class _Program:
                 stack += [(at, pending) for at in reversed(instruction)]
             elif (after := self._checked(instruction, pending)) is not None:
                 stack.append((instruction.then, after))
-        self._budget.spend(len(seen))
+        self._counter.spend(len(seen))
         return found
 
     def _stepped(self, thread: _Thread, mask: int) -> _Thread | None:

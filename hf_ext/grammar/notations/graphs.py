@@ -4,33 +4,14 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import TypeVar
 
-from hf_ext.grammar.errors import GrammarError
-from hf_ext.grammar.notations.tree import EMPTY, NOTHING, Name, Node, Rules, choice, concat, repeat
-from hf_ext.grammar.outline import depth_first
+from hf_ext.grammar.limits import StepCounter, depth_first
+from hf_ext.grammar.tree import EMPTY, NOTHING, Name, Node, Rules, choice, concat, repeat
 
 State = TypeVar("State", bound=Hashable)
 Edges = dict[State, dict[State | None, Node]]  # by source, then by target; None is the end
 
 
-class TooComplex(GrammarError):
-    """An analysis would take too long. Its caller has a plainer way, or words the refusal."""
-
-
-class Budget:
-    """Counts steps of a microsecond or two, so that the same grammar meets the same limit on every machine."""
-
-    def __init__(self, steps: int = 2_000_000, within: "Budget | None" = None) -> None:
-        self._left, self._within = steps, within
-
-    def spend(self, steps: int) -> None:
-        self._left -= steps
-        if self._within is not None:
-            self._within.spend(steps)
-        if self._left < 0:
-            raise TooComplex
-
-
-def eliminate_states(graph: Edges[State], start: State, budget: Budget) -> Node:
+def eliminate_states(graph: Edges[State], start: State, counter: StepCounter) -> Node:
     """The paths from `start` to the end. States go last first, so that paths share their endings."""
     order = depth_first({state: [to for to in out if to is not None] for state, out in graph.items()}, start)[0]
     edges = {state: dict(graph[state]) for state in order}
@@ -43,7 +24,7 @@ def eliminate_states(graph: Edges[State], start: State, budget: Budget) -> Node:
         loop = repeat(leaving.pop(state, NOTHING))
         leaving = {target: concat([loop, label]) for target, label in leaving.items()}
         for source in filter(edges.__contains__, sources[state]):
-            budget.spend(4 * len(leaving))
+            counter.spend(4 * len(leaving))
             before = edges[source].pop(state)
             for target, label in leaving.items():
                 edges[source][target] = choice([edges[source].get(target, NOTHING), concat([before, label])])

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hf_ext.grammar import tree
+from hf_ext.grammar.derivations import rebuild_rules
 from hf_ext.grammar.errors import GrammarError
-from hf_ext.grammar.notations import tree
 from hf_ext.grammar.notations.alphabet import bits
 from hf_ext.grammar.notations.automata import union
-from hf_ext.grammar.notations.derivations import Neighbours, rebuild_rules
+from hf_ext.grammar.notations.linking import label_of
+from hf_ext.grammar.notations.neighbours import Neighbours
 from hf_ext.grammar.notations.terminals import Terminals
-from hf_ext.grammar.notations.tree import Controlled, Gap, Native, Node, Rules, Terminal
+from hf_ext.grammar.tree import Condition, Controlled, Ignored, Native, Node, Rules, Terminal
 
 
 class Swallow(NamedTuple):
@@ -44,7 +46,7 @@ def swallows(rules: Rules, ignored: tuple[Terminal, ...], terminals: Terminals) 
     for leaf in neighbours.leaves:
         kept = {state: mask for state, mask in terminals.kept(leaf).items() if mask}
         for index in bits(neighbours.follow[leaf] if kept else 0):
-            terminals.budget.spend(1 + len(kept) // 8)
+            terminals.counter.spend(1 + len(kept) // 8)
             states = {state for state, mask in kept.items() if exits[index] and not exits[index] & ~mask}
             if states and isinstance(leaf, Terminal):
                 yield Swallow(leaf, neighbours.leaves[index], states)
@@ -55,28 +57,31 @@ def refuse_if_endless(swallow: Swallow, terminals: Terminals) -> None:
     automaton = terminals.automata[swallow.terminal]
     if swallow.states <= automaton.leading_to(automaton.accepting - swallow.states):
         return
-    closer = swallow.closer
-    label = closer.label if isinstance(closer, Terminal) else f"%{closer.kind}" if isinstance(closer, Native) else ""
     raise GrammarError(
-        f"The terminal {swallow.terminal.label} would swallow the {label or 'rule'} after it, so the output could "
-        "never end. Leave the first character of what follows out of the terminal, as in /[^<]+/, or match up to a "
-        'closer with a lazy rule, as in body[lazy]: /.*/ "</note>".'
+        f"The terminal {swallow.terminal.label} would swallow the {label_of(swallow.closer) or 'rule'} after it, so "
+        "the output could never end. Leave the first character of what follows out of the terminal, as in /[^<]+/, "
+        'or match up to a closer with a lazy rule, as in body[lazy]: /.*/ "</note>".'
     )
 
 
 def with_gaps(rules: Rules, ignored: tuple[Terminal, ...], once: bool, terminals: Terminals | None) -> Rules:
     """Ignored text may stand before each terminal, and at the end."""
-    gaps: dict[tuple[Terminal, ...], Gap] = {}
+    gaps: dict[tuple[Terminal, ...], Ignored] = {}
 
     def gap(usable: tuple[Terminal, ...]) -> Node:
-        return gaps.setdefault(usable, Gap(usable, once)) if usable else tree.EMPTY
+        return gaps.setdefault(usable, Ignored(usable, once)) if usable else tree.EMPTY
 
     def spaced(node: Node) -> Node:
-        if not isinstance(node, Terminal | Controlled | Native) or (isinstance(node, Native) and node.kind == "if"):
+        if not isinstance(node, Terminal | Controlled | Native) or isinstance(node, Condition):
             return node
         return tree.concat([gap(ignorable_before(node, ignored, terminals) if terminals else ignored), node])
 
     if not ignored:
         return rules
     rules = rebuild_rules(rules, spaced)
-    return rules | {"start": tree.concat([rules["start"], gap(ignored)])}
+    return {**rules, "start": tree.concat([rules["start"], gap(ignored)])}
+
+
+def filled(node: Node) -> Node:
+    """A place for ignored text as a repeat of its terminals. Any other node stays as it is."""
+    return tree.repeat(tree.choice(node.ignored), 0, 1 if node.once else None) if isinstance(node, Ignored) else node

@@ -7,7 +7,22 @@ from dataclasses import dataclass, field
 from typing import Literal, NoReturn
 
 from hf_ext.grammar.errors import GrammarError
-from hf_ext.grammar.notations.tree import Both, Name, Native, Node, Not, Regex, chars, choice, concat, repeat, text
+from hf_ext.grammar.regexes.reader import COUNTS
+from hf_ext.grammar.tree import (
+    Both,
+    Condition,
+    Directive,
+    Name,
+    Node,
+    Not,
+    Regex,
+    Token,
+    chars,
+    choice,
+    concat,
+    repeat,
+    text,
+)
 
 _COMMENT = r"(?://|\#)[^\n]*+"
 _TOKEN = re.compile(
@@ -31,7 +46,6 @@ _TOKEN = re.compile(
 )
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "f": "\f", "b": "\b", "\\": "\\", '"': '"', "/": "/"}
-_COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _SPACE = re.compile(r"\s*")
 _STARTS_ATOM = {"name", "string", "regex", "directive", "token", "grammar", "(", "[", "~"}
 
@@ -56,6 +70,13 @@ class Document:
     imports: list[tuple[str, str]] = field(default_factory=list)
     declared: list[str] = field(default_factory=list)
     options: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Nested(Node):
+    """`%lark {...}`, before it is compiled."""
+
+    document: Document
 
 
 def read_lark(source: str) -> Document:
@@ -178,8 +199,8 @@ class _Reader:
         return choice(options)
 
     def _counts(self) -> tuple[int, int | None]:
-        if self._token in _COUNTS:
-            return _COUNTS[self._advance()]
+        if self._token in COUNTS:
+            return COUNTS[self._advance()]
         ends = [end.strip() for end in re.split(r",|\.\.", self._token.strip("~{}"))]
         if max(map(len, ends)) > 20:
             self._fail("the count is too large")
@@ -198,8 +219,10 @@ class _Reader:
             case "regex":
                 pattern, _, flags = self._advance()[1:].rpartition("/")
                 return Regex(f"(?{flags}){pattern}" if flags else pattern)
-            case "token" | "grammar":
-                return Native(self._kind, self._advance())
+            case "token":
+                return Token(self._advance())
+            case "grammar":
+                self._fail("there is no other grammar to refer to. Embed it, as in %lark {...} or %json {...}")
             case "directive":
                 return self._directive()
         if self._skip("~"):
@@ -214,7 +237,7 @@ class _Reader:
     def _reference(self) -> Name:
         name = self._advance()
         if self._kind == "parameter":
-            return Name(name, value=self._advance() + self._parenthesised())
+            return Name(name, value=self._advance().lstrip(": ") + self._parenthesised())
         arguments: list[Node] = []
         while self._skip("," if arguments else "{"):
             arguments.append(self._atom())
@@ -235,19 +258,17 @@ class _Reader:
         self._advance()
         return arguments
 
-    def _directive(self) -> Native:
+    def _directive(self) -> Node:
         if self._token in ("%json", "%regex"):
-            return Native("json" if self._token == "%json" else "regex", self._json())
+            return Directive("json" if self._token == "%json" else "regex", self._json())
         if self._token not in ("%if", "%lark"):
             self._fail("this cannot stand in a rule")
         if self._advance() == "%if":
-            return Native("if", f"%if {self._expect('name')}{self._parenthesised()}")
-        start = self._at
+            return Condition(self._expect("name") + self._parenthesised())
         self._expect("{")
-        self.document("}")
-        inner = self._source[start : self._start]
+        nested = Nested(self.document("}"))
         self._advance()
-        return Native("lark", inner)
+        return nested
 
     def _json(self) -> str:
         """The JSON value after the directive at hand."""

@@ -12,13 +12,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from hf_ext.grammar.notations import tree
+from hf_ext.grammar import tree
+from hf_ext.grammar.derivations import substituted
+from hf_ext.grammar.limits import TooComplex
+from hf_ext.grammar.notations import greed
 from hf_ext.grammar.notations.alphabet import bits
 from hf_ext.grammar.notations.automata import Automaton, disjoint_classes, explore, union
-from hf_ext.grammar.notations.derivations import Neighbours, substituted
-from hf_ext.grammar.notations.graphs import Edges, TooComplex, left_linear
+from hf_ext.grammar.notations.graphs import Edges, left_linear
+from hf_ext.grammar.notations.neighbours import Neighbours
 from hf_ext.grammar.notations.terminals import Terminals, counted
-from hf_ext.grammar.notations.tree import Gap, Name, Node, Rules, Terminal
+from hf_ext.grammar.tree import Ignored, Name, Node, Rules, Terminal
 
 # A count that is cut everywhere needs a piece for each pair of its values. Taking it apart is cheaper, but ends greed.
 _MAX_COUNTED_STARTS, _MAX_GREEDY_STARTS = 8, 24
@@ -48,7 +51,7 @@ class Lexer:
 
     def __init__(self, rules: Rules, terminals: Terminals, most_cut: float = math.inf) -> None:
         """Raises `TooComplex` if more than `most_cut` starts need cuts."""
-        self._rules, self._terminals, self._budget = rules, terminals, terminals.budget
+        self._rules, self._terminals, self._counter = rules, terminals, terminals.counter
         neighbours = Neighbours(rules)
         self._starts: list[Start] = []
         self._numbers: dict[Start, int] = {}
@@ -57,14 +60,14 @@ class Lexer:
         self._rivals: list[int] = []  # the starts at whose ends each is cut
         self._pieces: dict[int, _Pieces] = {}
         self._meetings: dict[tuple[int, int], tuple[bool, bool]] = {}
-        gaps = [leaf for leaf in neighbours.leaves if isinstance(leaf, Gap)]
-        self._gaps: dict[Node, Node] = {gap: tree.filled(gap) for gap in gaps}
+        gaps = [leaf for leaf in neighbours.leaves if isinstance(leaf, Ignored)]
+        self._gaps: dict[Node, Node] = {gap: greed.filled(gap) for gap in gaps}
         self._ignored = {ignored for gap in gaps for ignored in gap.ignored}
-        parts = [leaf.ignored if isinstance(leaf, Gap) else (leaf,) for leaf in neighbours.leaves]
+        parts = [leaf.ignored if isinstance(leaf, Ignored) else (leaf,) for leaf in neighbours.leaves]
         starts = [union(1 << self._number(Start(part, 0)) for part in group) for group in parts]
 
         def starts_of(leaves: int) -> int:
-            self._budget.spend(leaves.bit_count() // 4)
+            self._counter.spend(leaves.bit_count() // 4)
             return union(starts[index] for index in bits(leaves))
 
         self._opening, everything = starts_of(neighbours.first), union(starts)
@@ -131,17 +134,17 @@ class Lexer:
         """The starts that may run side by side past their first byte, both ways round, and each with itself."""
         beginning_with: dict[int, int] = defaultdict(int)
         for number, first in enumerate(self._first):
-            self._budget.spend(1 + first.bit_count() // 4)
+            self._counter.spend(1 + first.bit_count() // 4)
             for character in bits(first):
                 beginning_with[character] |= 1 << number
         for number, first in enumerate(list(self._first)):
             others = self._together[number] & union(beginning_with[character] for character in bits(first))
-            self._budget.spend(others.bit_count())
+            self._counter.spend(others.bit_count())
             yield from ((number, other) for other in bits(others))
 
     def _join(self, some: int, others: int) -> None:
         for left, right in ((some, others), (others, some)):
-            self._budget.spend(left.bit_count() // 4)
+            self._counter.spend(left.bit_count() // 4)
             for number in bits(left):
                 self._together[number] |= right
 
@@ -205,7 +208,7 @@ class Lexer:
             stops, seen, pending = self._stops[leaf], set(), [(start, other_start)]
             while pending:
                 state, other_state = pending.pop()
-                self._budget.spend(1 + len(left.edges[state]) * len(right.edges[other_state]) // 8)
+                self._counter.spend(1 + len(left.edges[state]) * len(right.edges[other_state]) // 8)
                 for target, mask in left.edges[state].items():
                     for other_target, other_mask in right.edges[other_state].items():
                         if mask & other_mask and (pair := (target, other_target)) not in seen:
@@ -234,7 +237,7 @@ class Lexer:
             uncut = ~stops(place)
             for target, allowed in own.edges[place[0]].items():
                 for part in disjoint_classes(allowed & uncut, (mask for mask, _ in moves)):
-                    self._budget.spend(2 + len(moves) // 4)
+                    self._counter.spend(2 + len(moves) // 4)
                     yield part, (target, frozenset(rival for mask, rival in moves if mask & part), True)
 
         rivals = frozenset(self._starts[rival] for rival in bits(self._rivals[number]))
@@ -248,8 +251,8 @@ class Lexer:
 
     def rules(self) -> tuple[Rules, Rules]:
         """The rules with the cuts made and the gaps filled; and for each new rule, the terminal that it stands for."""
-        added: Rules = {}
-        whole: Rules = {}
+        added: dict[str, Node] = {}
+        whole: dict[str, Node] = {}
         names: dict[Node, Node] = {}
         for number in self._pieces:
             leaf, state = self._starts[number]
@@ -257,7 +260,7 @@ class Lexer:
                 names[leaf] = Name(name := f"{len(added)} pieces")
                 whole[name] = leaf
                 added |= left_linear(self._graph(leaf), 0, name)
-        return substituted(substituted(self._rules, self._gaps), names) | added, whole
+        return {**substituted(substituted(self._rules, self._gaps), names), **added}, whole
 
     def _graph(self, leaf: Node) -> Edges[int]:
         graph: Edges[int] = {}
@@ -269,7 +272,7 @@ class Lexer:
             automaton, cuts = self._pieces.get(number) or self._cut(number)
             graph[state] = {}
             for target, goals in itertools.chain(cuts.items(), [(None, automaton.accepting)]):
-                piece = automaton.expression(goals, self._terminals.alphabet, self._budget)
+                piece = automaton.expression(goals, self._terminals.alphabet, self._counter)
                 if piece is not tree.NOTHING:
                     graph[state][target] = Terminal(piece)
             pending += cuts
@@ -282,7 +285,8 @@ def settled(rules: Rules, terminals: Terminals, most_cut: float = math.inf) -> L
     """A lexer for the rules. A terminal that cannot be cut is taken apart, and the parser counts its repeats."""
     while (lexer := Lexer(rules, terminals, most_cut)).unsuited:
         if any(
-            isinstance(node, Gap) and lexer.unsuited.keys() & node.ignored for node in tree.walk(rules["start"], rules)
+            isinstance(node, Ignored) and lexer.unsuited.keys() & node.ignored
+            for node in tree.walk(rules["start"], parts=tree.through(rules))
         ):
             raise TooComplex
         rules = substituted(rules, {leaf: terminals.taken_apart(leaf) for leaf in lexer.unsuited})

@@ -5,11 +5,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
+from hf_ext.grammar import tree
+from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.errors import GrammarError
-from hf_ext.grammar.notations import patterns, tree
-from hf_ext.grammar.notations.lark import Definition, Document, is_terminal
-from hf_ext.grammar.notations.tree import Choice, Controlled, Name, Native, Node, Regex, Rules, Terminal, Text
-from hf_ext.grammar.outline import limit_chain
+from hf_ext.grammar.limits import limit_chain
+from hf_ext.grammar.notations import patterns
+from hf_ext.grammar.notations.lark import Definition, Document, Nested, is_terminal
+from hf_ext.grammar.tree import (
+    Choice,
+    Condition,
+    Controlled,
+    Directive,
+    Embedded,
+    Name,
+    Node,
+    Regex,
+    Terminal,
+    Text,
+    Token,
+)
 
 _EXPONENT = r"[eE][+-]?[0-9]+"
 _DECIMAL = r"([0-9]+\.[0-9]*|\.[0-9]+)"
@@ -52,14 +66,26 @@ def _fail(problem: str) -> NoReturn:
     raise GrammarError(f"The grammar does not compile: {problem}.")
 
 
-def _label(leaf: Node) -> str:
-    return (
-        json.dumps(leaf.text[:40])
-        if isinstance(leaf, Text)
-        else f"/{leaf.source[:40]}/"
-        if isinstance(leaf, Regex)
-        else ""
-    )
+def label_of(leaf: Node) -> str:
+    """What an error message calls it."""
+    match leaf:
+        case Text():
+            return json.dumps(leaf.text[:40])
+        case Regex():
+            return f"/{leaf.source[:40]}/"
+        case Terminal():
+            return leaf.label
+        case Token():
+            return leaf.reference
+        case Directive():
+            return f"%{leaf.kind}"
+        case Nested() | Embedded():
+            return "%lark"
+    return "%if" if isinstance(leaf, Condition) else ""
+
+
+def _needs_a_rule(node: Node) -> bool:
+    return isinstance(node, Token | Condition | Nested) or (isinstance(node, Directive) and node.kind == "json")
 
 
 def _names(body: Node) -> list[str]:
@@ -73,14 +99,14 @@ class Linked:
     Attributes:
         rules: Their leaves are terminals, controlled rules and what is native to llguidance.
         ignored: The terminals of `%ignore`.
-        options: The `%llguidance` lines.
+        options: The JSON of the `%llguidance` lines.
         ignore_once: Whether they allow only one ignored terminal in each place.
     """
 
-    def __init__(self, document: Document, translate: Callable[[str], str]) -> None:
-        """`translate` is for the text of a nested `%lark`."""
+    def __init__(self, document: Document, translate: Callable[[Document], Compiled]) -> None:
+        """`translate` is for a nested `%lark`."""
         self._translate, self._declared = translate, document.declared
-        self.options = "\n".join(f"%llguidance {options}" for options in document.options)
+        self.options = tuple(document.options)
         values = [value for value in map(json.loads, document.options) if isinstance(value, dict)]
         self.ignore_once = bool({key: value[key] for value in values for key in value}.get("ignore_once"))
         self._definitions = _merged(document)
@@ -93,7 +119,7 @@ class Linked:
         graph = {name: _names(definition.body) for name, definition in self._definitions.items()}
         for name in filter(is_terminal, limit_chain(graph)):  # innermost first, which keeps recursion shallow
             self._named_expression(name)
-        self.rules: Rules = {"start": self._reference(Name("start"), {})}
+        self.rules: dict[str, Node] = {"start": self._reference(Name("start"), {})}
         for name, definition, arguments in self._pending:
             self.rules[name] = self._rule(definition, arguments)
         ignored = [self._terminal(body, "%ignore") for body in document.ignored]
@@ -118,8 +144,8 @@ class Linked:
                 if not is_terminal(node.name):
                     _fail(f"the rule {node.name} stands where only a terminal can")
                 return self._named_expression(node.name)
-            if isinstance(node, Native) and node.kind != "regex":
-                _fail(f"{node.source[:40]} cannot stand in a terminal. Move it to a rule, in lower case")
+            if _needs_a_rule(node):
+                _fail(f"{label_of(node)} cannot stand in a terminal. Move it to a rule, in lower case")
             if isinstance(node, Choice):  # Lark tries the longest first, which matters beside a lazy repeat
                 widths = tree.widths(node)
                 return Choice(tuple(sorted(node.parts, key=lambda part: widths[part][::-1], reverse=True)))
@@ -166,7 +192,7 @@ class Linked:
         if not attributes:
             return self._in_rule(definition.body, arguments)
         body = definition.body
-        whole = isinstance(body, Native) and body.kind in ("json", "lark", "grammar")
+        whole = _needs_a_rule(body) and isinstance(body, Directive | Nested)
         return Controlled(
             self._in_rule(body, arguments) if whole else self._expression(body),
             tuple((key, value if isinstance(value, str) else self._expression(value)) for key, value in attributes),
@@ -176,19 +202,19 @@ class Linked:
         match node:
             case Name():
                 return self._reference(node, arguments)
-            case Native(kind="lark"):
-                return Native("lark", self._translate(node.source))
-            case Native() if node.kind != "regex":
+            case Nested():
+                return Embedded(self._translate(node.document))
+            case _ if _needs_a_rule(node):
                 return node
             case Choice() if len(words := [part for part in node.parts if isinstance(part, Text) and part.text]) > 1:
                 # Any of them may match, whatever a longer one does, so one terminal that is not greedy does for all.
                 key = tuple(word.text for word in words)
-                either = self._terminals.setdefault(key, Terminal(Choice(tuple(words)), _label(words[0])))
+                either = self._terminals.setdefault(key, Terminal(Choice(tuple(words)), label_of(words[0])))
                 others = [part for part in node.parts if not (isinstance(part, Text) and part.text)]
                 return tree.choice([either, *(self._in_rule(part, arguments) for part in others)])
             case tree.Concat() | Choice() | tree.Repeat():
                 return tree.with_children(node, [self._in_rule(part, arguments) for part in tree.children(node)])
-        return self._terminal(node, _label(node) or "in a rule")
+        return self._terminal(node, label_of(node) or "in a rule")
 
 
 def _merged(document: Document) -> dict[str, Definition]:

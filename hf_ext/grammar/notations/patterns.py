@@ -2,45 +2,37 @@
 
 import contextlib
 import functools
-import re
 
-from hf_ext.grammar import matchers
+from hf_ext.grammar import matchers, tree
+from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.errors import GrammarError
-from hf_ext.grammar.notations import characters, tree
+from hf_ext.grammar.limits import StepCounter, TooComplex
 from hf_ext.grammar.notations.alphabet import Alphabet
 from hf_ext.grammar.notations.automata import PeeksOutside, determinise
-from hf_ext.grammar.notations.derivations import limit_forced_text
-from hf_ext.grammar.notations.graphs import Budget, TooComplex
-from hf_ext.grammar.notations.python_regex import Unenforceable, read_python
-from hf_ext.grammar.notations.rust_regex import read_rust
-from hf_ext.grammar.notations.tree import Both, Choice, Concat, Look, Node, Not, Regex, Repeat, Terminal
-from hf_ext.grammar.notations.writer import write_lark
+from hf_ext.grammar.notations.lengths import limit_forced_text
+from hf_ext.grammar.regexes import characters
+from hf_ext.grammar.regexes.python import Unenforceable, read_python
+from hf_ext.grammar.regexes.rust import read_rust
+from hf_ext.grammar.tree import Both, Choice, Concat, Look, Node, Not, Regex, Repeat, Terminal
 
 _STARTS = (characters.TEXT_START, characters.LINE_START)
 _ENDS = (characters.TEXT_END, characters.LINE_END, characters.LAST_LINE_END)
 
 
-def _between_slashes(pattern: str) -> str:
-    """Line breaks stay as they are: in a verbose pattern they end comments, and match nothing."""
-    escapes = {"/": r"\/", "\\\n": r"\n"}
-    return "/" + re.sub(r"/|\\.", lambda found: escapes.get(found[0], found[0]), pattern, flags=re.DOTALL) + "/"
-
-
 @functools.lru_cache(maxsize=256)
-def read_pattern(pattern: str, options: str = "") -> Node:
-    """A `Regex` if llguidance takes the pattern under these `%llguidance` lines, or else the pattern's tree."""
+def read_pattern(pattern: str, options: tuple[str, ...] = ()) -> Node:
+    """A `Regex` if llguidance takes the pattern under these `%llguidance` options, or else the pattern's tree."""
     as_rust = None
     with contextlib.suppress(ValueError):
         as_rust = read_rust(pattern)
     if as_rust is not None:
         limit_forced_text(as_rust)
     try:
-        source = _between_slashes(pattern)
-        matchers.check(matchers.serialise([{"lark_grammar": f"{options}\nstart: {source}"}]))
+        matchers.check(Compiled({"start": Terminal(Regex(pattern))}, options=options))
     except (GrammarError, UnicodeEncodeError):
         pass
     else:  # llguidance takes anchors only at the two ends, where they always hold
-        return Regex(source, as_rust and tree.rebuild(as_rust, lambda n: tree.EMPTY if isinstance(n, Look) else n))
+        return Regex(pattern, as_rust and tree.rebuild(as_rust, lambda n: tree.EMPTY if isinstance(n, Look) else n))
     try:
         return read_python(pattern)
     except Unenforceable as error:
@@ -69,7 +61,7 @@ def as_terminal(expression: Node, label: str) -> Node:
         return _through_automaton(plain, f"The terminal {label}", as_terminal=True)
     if any(isinstance(node, Both | Not) for node in nodes):
         with contextlib.suppress(GrammarError):  # the check of the whole grammar words that better
-            if matchers.matches_nothing(write_lark({"start": Terminal(expression)})):
+            if matchers.matches_nothing(expression):
                 return tree.chars([])
     return expression
 
@@ -85,10 +77,10 @@ def _unanchored(node: Node, anchors: tuple[Look, ...], end: int) -> Node:
 
 
 def _through_automaton(expression: Node, subject: str, as_terminal: bool) -> Node:
-    alphabet, budget = Alphabet([expression]), Budget()
+    alphabet, counter = Alphabet([expression]), StepCounter()
     try:
-        automaton = determinise(expression, alphabet, budget, as_terminal=as_terminal)
-        return automaton.expression(automaton.accepting, alphabet, budget)
+        automaton = determinise(expression, alphabet, counter, as_terminal=as_terminal)
+        return automaton.expression(automaton.accepting, alphabet, counter)
     except TooComplex:
         raise GrammarError(
             f"{subject} is too complex to enforce with its look-around, anchors or lazy repeats. "

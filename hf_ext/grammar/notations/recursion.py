@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from hf_ext.grammar.notations import tree
-from hf_ext.grammar.notations.derivations import reachable
-from hf_ext.grammar.notations.graphs import Budget, Edges, eliminate_states, left_linear
-from hf_ext.grammar.notations.tree import EMPTY, Choice, Concat, Name, Node, Repeat, Rules, choice, concat
-from hf_ext.grammar.outline import depth_first
+from hf_ext.grammar import tree
+from hf_ext.grammar.derivations import reachable
+from hf_ext.grammar.limits import StepCounter, depth_first
+from hf_ext.grammar.notations.graphs import Edges, eliminate_states, left_linear
+from hf_ext.grammar.tree import EMPTY, Choice, Concat, Name, Node, Repeat, Rules, choice, concat
 
 _MAX_SOLVED = 8  # rules in one cycle; the expression can grow exponentially with their number
 
@@ -21,7 +21,7 @@ def without_tail_recursion(rules: Rules) -> Rules:
         members = set(cycle)
         graph: Edges[str] = {name: _by_tail(rules[name], members) for name in cycle}
         if len(cycle) <= _MAX_SOLVED:
-            rules |= {name: eliminate_states(graph, name, Budget()) for name in cycle}
+            rules |= {name: eliminate_states(graph, name, StepCounter()) for name in cycle}
             continue
         bodies = [body for name, body in rules.items() if name not in members]
         others = Concat((Name("start"), *bodies, *(label for edges in graph.values() for label in edges.values())))

@@ -2,10 +2,10 @@
 
 import itertools
 
-from hf_ext.grammar.notations import tree
-from hf_ext.grammar.notations.derivations import reachable, rebuild_rules
+from hf_ext.grammar import tree
+from hf_ext.grammar.derivations import reachable, rebuild_rules
 from hf_ext.grammar.notations.stretches import Stretches
-from hf_ext.grammar.notations.tree import (
+from hf_ext.grammar.tree import (
     EMPTY,
     Choice,
     Concat,
@@ -53,7 +53,7 @@ class _Fusion:
     def __init__(self, rules: Rules) -> None:
         self._extents: dict[Node, tuple[int, int] | None] = {}  # size and depth, or None for what is not regular
         self._terminals: dict[tuple[object, ...], Terminal] = {}
-        self.inlined: Rules = {}
+        self.inlined: dict[str, Node] = {}
         for name, body in reachable(rules).items():
             self.inlined[name] = tree.rebuild(body, self._inline)
 

@@ -4,9 +4,9 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from hf_ext.grammar.notations import tree
+from hf_ext.grammar import tree
 from hf_ext.grammar.notations.graphs import Edges, left_linear
-from hf_ext.grammar.notations.tree import (
+from hf_ext.grammar.tree import (
     EMPTY,
     NOTHING,
     Choice,
@@ -33,7 +33,7 @@ class Stretches:
         self._source, self._is_regular = rules, is_regular
         self._names: dict[Node, str] = {rules["start"]: "start"}
         self._pending = [rules["start"]]
-        self.rules: Rules = {}
+        self.rules: dict[str, Node] = {}
         for root in self._pending:
             self._calls: list[Node] = []
             graph: Edges[int] = defaultdict(dict, {-1: {}})

@@ -5,11 +5,24 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable
 
-from hf_ext.grammar.notations import tree
+from hf_ext.grammar import tree
+from hf_ext.grammar.limits import StepCounter, TooComplex
 from hf_ext.grammar.notations.alphabet import Alphabet
 from hf_ext.grammar.notations.automata import Automaton, determinise, union
-from hf_ext.grammar.notations.graphs import Budget, TooComplex
-from hf_ext.grammar.notations.tree import Choice, Concat, Controlled, Native, Node, Regex, Repeat, Terminal, Text
+from hf_ext.grammar.tree import (
+    Choice,
+    Concat,
+    Condition,
+    Controlled,
+    Directive,
+    Native,
+    Node,
+    Regex,
+    Repeat,
+    Terminal,
+    Text,
+    Token,
+)
 
 _WORD = tree.chars([(ord(low), ord(high)) for low, high in ("09", "AZ", "__", "az")])
 _MAX_COUNT = 300
@@ -33,22 +46,22 @@ def _loosened(node: Node) -> Node:
 
 def _stand_in(leaf: Node) -> Node:
     """An expression that begins with the same characters as the leaf, and for a plain terminal is the same."""
-    if isinstance(leaf, Native) and leaf.kind == "json":
+    if isinstance(leaf, Directive) and leaf.kind == "json":
         schema = json.loads(leaf.source)
         kind = schema.get("type") if isinstance(schema, dict) else None
         return tree.choice(map(Text, _JSON_OPENERS.get(str(kind), _ANY_JSON_OPENER)))
     if isinstance(leaf, Native):
-        return tree.NOTHING if leaf.kind in ("token", "if") else tree.ANY
+        return tree.NOTHING if isinstance(leaf, Token | Condition) else tree.ANY
     assert isinstance(leaf, Terminal | Controlled)
     body = tree.expanded(leaf.body)
-    if any(isinstance(node, Native | Regex) for node in tree.walk(body)):
+    if any(isinstance(node, Directive | Regex) for node in tree.walk(body)):
         return tree.ANY
     return body if isinstance(leaf, Terminal) else tree.concat([body, tree.ANY])
 
 
 def _is_readable(leaf: Node) -> bool:
     return isinstance(leaf, Terminal) and not any(
-        isinstance(node, Native | Regex) for node in tree.walk(tree.expanded(leaf.body))
+        isinstance(node, Directive | Regex) for node in tree.walk(tree.expanded(leaf.body))
     )
 
 
@@ -64,7 +77,7 @@ class Terminals:
 
     def __init__(self, leaves: Iterable[Node]) -> None:
         stand_ins = {leaf: _stand_in(leaf) for leaf in leaves}
-        self.budget = Budget()
+        self.counter = StepCounter()
         self.alphabet = Alphabet([*stand_ins.values(), _WORD])
         self.word_characters = self.alphabet.mask(_WORD.ranges)
         self.spaced_before = self.spaced_words = 0
@@ -78,16 +91,16 @@ class Terminals:
                 self._add(leaf, stand_in)
             else:
                 loose = tree.rebuild(stand_in, _loosened)
-                self._first[leaf] = determinise(loose, self.alphabet, self.budget).next_characters[0]
+                self._first[leaf] = determinise(loose, self.alphabet, self.counter).next_characters[0]
 
     def _add(self, leaf: Node, body: Node) -> None:
         if count := counted(body):
             with contextlib.suppress(TooComplex):
                 if count <= _MAX_COUNT:
-                    self.automata[leaf] = determinise(body, self.alphabet, Budget(_COUNTED_STEPS, self.budget))
+                    self.automata[leaf] = determinise(body, self.alphabet, StepCounter(_COUNTED_STEPS, self.counter))
                     return
             self.loosened.add(leaf)
-        self.automata[leaf] = determinise(tree.rebuild(body, _loosened), self.alphabet, self.budget)
+        self.automata[leaf] = determinise(tree.rebuild(body, _loosened), self.alphabet, self.counter)
 
     def next_characters(self, leaf: Node, state: int = 0) -> int:
         return self.automata[leaf].next_characters[state] if leaf in self.automata else self._first[leaf]

@@ -1,27 +1,28 @@
-"""The steps from each notation's text to llguidance's."""
+"""The steps from each notation's text to a `Compiled` grammar."""
 
 import contextlib
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 
+from hf_ext.grammar import tree
+from hf_ext.grammar.compiled import Compiled
+from hf_ext.grammar.derivations import rebuild_rules
 from hf_ext.grammar.errors import GrammarError
-from hf_ext.grammar.notations import greed, patterns, regular, tree
+from hf_ext.grammar.limits import TooComplex, limit_chain
+from hf_ext.grammar.notations import greed, patterns, regular
 from hf_ext.grammar.notations.alphabet import bits
 from hf_ext.grammar.notations.automata import union
-from hf_ext.grammar.notations.derivations import Neighbours, productive, rebuild_rules
 from hf_ext.grammar.notations.gbnf import read_gbnf
-from hf_ext.grammar.notations.graphs import TooComplex
-from hf_ext.grammar.notations.lark import read_lark
+from hf_ext.grammar.notations.lark import Document, read_lark
+from hf_ext.grammar.notations.lengths import limit_empty_repeats, productive
 from hf_ext.grammar.notations.lexer import Lexer, settled
 from hf_ext.grammar.notations.linking import Linked
+from hf_ext.grammar.notations.neighbours import Neighbours
 from hf_ext.grammar.notations.recursion import without_tail_recursion
 from hf_ext.grammar.notations.terminals import Terminals
-from hf_ext.grammar.notations.tree import Controlled, Name, Native, Node, Regex, Rules, Terminal
-from hf_ext.grammar.notations.writer import write_lark
-from hf_ext.grammar.outline import limit_chain
-from hf_ext.grammar.token_references import is_wildcard
+from hf_ext.grammar.tree import Controlled, Name, Native, Node, Regex, Rules, Terminal, Token
 
-TRANSLATED = "\n// from GBNF or Lark"  # ends such a grammar, for `grammar.closing` to know it by
 _MAX_CUT_STARTS = 12
 
 
@@ -34,57 +35,69 @@ def _limited_nesting() -> Iterator[None]:
 
 
 @_limited_nesting()
-def from_regex(pattern: str) -> str:
+def from_regex(pattern: str) -> Compiled:
     expression = patterns.read_pattern(pattern) if pattern else tree.EMPTY
     if isinstance(expression, Regex):
-        return f"start: {expression.source}"
-    return write_lark(productive({"start": Terminal(patterns.whole_text(expression, pattern))}))
+        return Compiled({"start": Terminal(expression)})
+    return Compiled(productive({"start": Terminal(patterns.whole_text(expression, pattern))}))
 
 
 @_limited_nesting()
-def from_gbnf(text: str) -> str:
+def from_gbnf(text: str) -> Compiled:
     rules = read_gbnf(text)
-    limit_chain({name: [use.name for use in tree.walk(body) if isinstance(use, Name)] for name, body in rules.items()})
+    limit_chain({name: tree.names_in(body) for name, body in rules.items()})
     rules = without_tail_recursion(productive(rules))
     _refuse_wildcards_beside_text(regular.with_largest_terminals(rules))
     try:
-        return _without_greed(rules) + TRANSLATED
+        return _without_greed(rules)
     except TooComplex:
         _warn_of_single_characters()
-        return write_lark(regular.with_single_characters(rules)) + TRANSLATED
+        return _compiled(regular.with_single_characters(rules))
 
 
 @_limited_nesting()
-def from_lark(text: str) -> str:
-    grammar = Linked(read_lark(text), from_lark)
+def from_lark(text: str) -> Compiled:
+    return _from_document(read_lark(text))
+
+
+def _from_document(document: Document) -> Compiled:
+    grammar = Linked(document, _from_document)
     rules = without_tail_recursion(productive(grammar.rules))
     try:
-        lark = _with_greed(rules, grammar)
+        compiled = _with_greed(rules, grammar)
     except TooComplex:
         warnings.warn(
             "This Lark grammar is too large to check for terminals that overlap. Where two may come next, the one "
             "that runs on longer always wins, so some texts that Lark accepts may be out of reach.",
-            stacklevel=4,
+            stacklevel=5,
         )
-        lark = write_lark(
-            rebuild_rules(greed.with_gaps(rules, grammar.ignored, grammar.ignore_once, None), tree.filled)
-        )
-    return f"{grammar.options}\n{lark}{TRANSLATED}".lstrip()
+        rules = greed.with_gaps(rules, grammar.ignored, grammar.ignore_once, None)
+        compiled = _compiled(rebuild_rules(rules, greed.filled))
+    return replace(compiled, options=grammar.options)
+
+
+def _compiled(rules: Rules, outlines: Rules | None = None) -> Compiled:
+    limit_empty_repeats(rules)
+    return Compiled(rules, outlines or {}, is_free_form=True)
 
 
 def _leaves(rules: Rules) -> list[Node]:
-    return [node for node in tree.walk(rules["start"], rules) if isinstance(node, Terminal | Controlled | Native)]
+    return [
+        node
+        for node in tree.walk(rules["start"], parts=tree.through(rules))
+        if isinstance(node, Terminal | Controlled | Native)
+    ]
 
 
 def _is_one_terminal(rules: Rules) -> bool:
-    return all(isinstance(node, Name | Terminal) for node in tree.walk(rules["start"], rules))
+    return all(isinstance(node, Name | Terminal) for node in tree.walk(rules["start"], parts=tree.through(rules)))
 
 
-def _written(lexer: Lexer) -> str:
-    lark = write_lark(*lexer.rules())
+def _from_lexer(lexer: Lexer) -> Compiled:
+    compiled = _compiled(*lexer.rules())
     if lexer.ends_at_every_letter:
         _warn_of_single_characters()
-    return lark
+    return compiled
 
 
 def _warn_of_single_characters() -> None:
@@ -96,17 +109,17 @@ def _warn_of_single_characters() -> None:
     )
 
 
-def _without_greed(rules: Rules) -> str:
+def _without_greed(rules: Rules) -> Compiled:
     fused = regular.with_largest_terminals(rules)
     if _is_one_terminal(fused):
-        return write_lark(fused)
+        return _compiled(fused)
     lexer = settled(fused, Terminals(_leaves(fused)))
     if lexer.ends_at_every_letter:
         with contextlib.suppress(TooComplex):
             fused = regular.with_largest_terminals(rules, across_rules=True)
             if not (other := settled(fused, Terminals(_leaves(fused)))).ends_at_every_letter:
-                return write_lark(*other.rules())
-    return _written(lexer)
+                return _compiled(*other.rules())
+    return _from_lexer(lexer)
 
 
 def _affordable_lexer(rules: Rules, ignored: tuple[Terminal, ...], terminals: Terminals) -> Lexer:
@@ -126,9 +139,9 @@ def _affordable_lexer(rules: Rules, ignored: tuple[Terminal, ...], terminals: Te
     return settled(rules, terminals)
 
 
-def _with_greed(rules: Rules, grammar: Linked) -> str:
+def _with_greed(rules: Rules, grammar: Linked) -> Compiled:
     if _is_one_terminal(rules) and not grammar.ignored:
-        return write_lark(rules)
+        return _compiled(rules)
     leaves = _leaves(rules)
     terminals = Terminals([*leaves, *grammar.ignored])
     if not all(each in terminals.automata for each in grammar.ignored):
@@ -142,7 +155,7 @@ def _with_greed(rules: Rules, grammar: Linked) -> str:
     if lexer.cuts_beside_native:
         for swallow in swallows:
             greed.refuse_if_endless(swallow, terminals)
-        return write_lark(rebuild_rules(rules, tree.filled))
+        return _compiled(rebuild_rules(rules, greed.filled))
     if (
         (lexer.cuts_any or lexer.ends_at_every_letter)
         and not lexer.waived
@@ -152,13 +165,13 @@ def _with_greed(rules: Rules, grammar: Linked) -> str:
         # Greed changes nothing here, so terminals can be joined, which often leaves none to cut.
         with contextlib.suppress(TooComplex):
             return _without_greed(rules)
-    return _written(lexer)
+    return _from_lexer(lexer)
 
 
 def _refuse_wildcards_beside_text(rules: Rules) -> None:
     """Where a token fits both a wildcard and text, llguidance follows only the wildcard."""
     neighbours = Neighbours(rules)
-    wildcards = [leaf for leaf in neighbours.leaves if isinstance(leaf, Native) and is_wildcard(leaf.source)]
+    wildcards = [leaf for leaf in neighbours.leaves if isinstance(leaf, Token) and leaf.is_wildcard]
     for before in (None, *neighbours.leaves) if wildcards else ():
         row = [neighbours.leaves[i] for i in bits(neighbours.first if before is None else neighbours.follow[before])]
         wildcard = next((leaf for leaf in wildcards if leaf in row), None)
@@ -166,7 +179,7 @@ def _refuse_wildcards_beside_text(rules: Rules) -> None:
             any(isinstance(leaf, Terminal) for leaf in row) or (isinstance(before, Terminal) and _can_run_on(before))
         ):
             raise GrammarError(
-                f"The grammar allows both {wildcard.source} and text in one place, and only one of them can be "
+                f"The grammar allows both {wildcard.reference} and text in one place, and only one of them can be "
                 "followed. Put a token between them, as in (!</think>)* </think>, or use characters, as in [^<]*."
             )
 

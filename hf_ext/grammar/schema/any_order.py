@@ -9,18 +9,19 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from hf_ext.grammar.schema.lark import CLOSES, Needed, Option, Repeated
-from hf_ext.grammar.schema.layout import NEVER
-from hf_ext.grammar.schema.limits import TooManyCases, limit_cases
-from hf_ext.grammar.schema.members import Cell, MemberWriter
-from hf_ext.grammar.schema.shapes import NOTHING, Members, Object, both, holds, joined
+from hf_ext.grammar import tree
+from hf_ext.grammar.schema.builder import Option, applied, repeated
+from hf_ext.grammar.schema.cases import TooManyCases, limit_cases
+from hf_ext.grammar.schema.members import Cell, MemberBuilder
+from hf_ext.grammar.schema.shapes import NO_VALUE, Members, Object, both, holds, joined
+from hf_ext.grammar.tree import Condition, Name, Needed, Terminal
 
 _BITS = 64
 
 _Groups = tuple[tuple[Members, ...], ...]  # for each, one member with an unnamed key meets these entries of `some`
 
 
-def in_any_order(members: MemberWriter) -> list[Option]:
+def in_any_order(members: MemberBuilder) -> list[Option]:
     """A model may choose any member that is offered, so a demand that one choice could spoil is first split up."""
     cases: list[tuple[Object, _Groups]] = [(members.shape, ())]
     for wanted in members.shape.some:
@@ -32,18 +33,18 @@ def in_any_order(members: MemberWriter) -> list[Option]:
         limit_cases(4 * len(cases))
     options = []
     for shape, groups in dict.fromkeys(cases):
-        own = members if shape is members.shape else MemberWriter(shape, members.layout)
+        own = members if shape is members.shape else MemberBuilder(shape, members.layout)
         options += _AnyOrder(own, groups).options()
     return options
 
 
 def _choose_witness(
-    shape: Object, groups: _Groups, wanted: Members, members: MemberWriter
+    shape: Object, groups: _Groups, wanted: Members, members: MemberBuilder
 ) -> Iterator[tuple[Object, _Groups]]:
     """One case for each member that could be the one that `wanted` asks for."""
     shape = dataclasses.replace(shape, some=tuple(other for other in shape.some if other != wanted))
-    for key in members.nodes:
-        if holds(wanted.keys, key) and both(shape.member(key), wanted.value) != NOTHING:
+    for key in members.values:
+        if holds(wanted.keys, key) and both(shape.member(key), wanted.value) != NO_VALUE:
             case = shape.meet(Object(named=((key, wanted.value),), required=(key,)))
             yield from [(case, groups)] if case else ()
     for index, group in enumerate((*groups, ())):
@@ -54,7 +55,7 @@ def _choose_witness(
 def _decide_presence(shape: Object, key: str) -> Iterator[Object]:
     needed = tuple(other for own, other in shape.implies if own == key)
     shape = dataclasses.replace(shape, implies=tuple(pair for pair in shape.implies if pair[0] != key))
-    yield from filter(None, map(shape.meet, (Object(named=((key, NOTHING),)), Object(required=(key, *needed)))))
+    yield from filter(None, map(shape.meet, (Object(named=((key, NO_VALUE),)), Object(required=(key, *needed)))))
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class _Counter:
 class _Entry:
     """One kind of member, and what writing it does to the rule's state."""
 
-    rule: str
+    rule: Name
     key: str | None = None
     required: bool = False
     flags: int = 0  # a mask of the entries of `some` that it meets
@@ -82,12 +83,12 @@ class _Entry:
 class _AnyOrder:
     """The bits are, from the lowest: one for each entry of `some`, those of members, and the two counters."""
 
-    def __init__(self, members: MemberWriter, groups: _Groups) -> None:
+    def __init__(self, members: MemberBuilder, groups: _Groups) -> None:
         self.members, self.shape, self.layout = members, members.shape, members.layout
-        self.lark = members.layout.writer.lark
-        self.entries = [_Entry(self.lark.rule(members.others(group)), required=True) for group in groups]
+        self.builder = members.layout.builder
+        self.entries = [_Entry(self.builder.rule(members.others(group)), required=True) for group in groups]
         self.entries += self._named()
-        self.entries += [_Entry(self.lark.rule(members.others(cells=cells)), flags=f) for f, cells in self._cells()]
+        self.entries += [_Entry(self.builder.rule(members.others(cells=cells)), flags=f) for f, cells in self._cells()]
         self.required = [entry for entry in self.entries if entry.required]
         self.optional = [entry for entry in self.entries if not entry.required]
         self.least, self.most = max(0, self.shape.least - len(self.required)), members.most - len(self.required)
@@ -95,14 +96,14 @@ class _AnyOrder:
     def _named(self) -> list[_Entry]:
         members, some = self.members, self.shape.some
         required = set(self._implied(self.shape.required))
-        keys = [key for key, node in members.nodes.items() if node != NOTHING or key in required]
-        rules = {key: self.lark.rule(members.named(key)) for key in keys}
-        never = self.lark.rule()
+        keys = [key for key, claims in members.values.items() if claims != NO_VALUE or key in required]
+        rules = {key: self.builder.rule(members.named(key)) for key in keys}
+        never = self.builder.rule()
         entries = []
         for key in keys:
             rule = rules[key]
             if needed := tuple(rules.get(other, never) for other in self._implied([key])[1:]):
-                rule = self.lark.rule([[Needed(needed, len(needed), math.inf), rule]])
+                rule = self.builder.rule([[Needed(needed, len(needed)), rule]])
             flags = sum(1 << index for index, wanted in enumerate(some) if holds(wanted.keys, key))
             entries.append(_Entry(rule, key, key in required, flags))
         return entries
@@ -127,35 +128,35 @@ class _AnyOrder:
     def options(self) -> list[Option]:
         if self.most < 0:
             return []
-        lark, layout = self.lark, self.layout
+        builder, layout = self.builder, self.layout
         conditions = self._allocate()
-        rest = lark.parametric_rule()
-        lark.rules[rest] = [[*(layout.close or ['""']), *_only_if(conditions)]]
+        rest = builder.rule()
+        builder.rules[rest] = [[*layout.close, *_only_if(conditions)]]
         may_be_empty = not (self.required or self.least or self.shape.some)
         starts: list[Option] = [layout.close] if may_be_empty else []
-        counted: dict[_Counter, str] = {}
+        counted: dict[_Counter, Name] = {}
         for entry in self.entries if self.most else self.required:
             bits = entry.flags | (0 if entry.bit is None else 1 << entry.bit)
-            starts.append([entry.rule, f"{rest}::{bits | (1 << entry.counter.low if entry.counter else 0):#x}"])
+            starts.append([entry.rule, applied(rest, f"{bits | (1 << entry.counter.low if entry.counter else 0):#x}")])
             state = f"bit_or({bits:#x})" if bits else "_"
-            option: Option = [*layout.comma, entry.rule, f"{rest}::{state}"]
-            option += [] if entry.bit is None else [f"%if bit_clear({entry.bit})"]
+            option: Option = [*layout.comma, entry.rule, applied(rest, state)]
+            option += [] if entry.bit is None else [Condition(f"bit_clear({entry.bit})")]
             if entry.counter and entry.counter not in counted:
                 counted[entry.counter] = self._counting_rule(rest, entry.counter)
-            lark.rules[counted[entry.counter] if entry.counter else rest].append(option)
+            builder.rules[counted[entry.counter] if entry.counter else rest].append(option)
         demands = self._demands()
-        whole = lark.rule(starts)
+        whole = builder.rule(starts)
         self._outline(whole, rest, demands)
-        layout.writer.record(self.members.record)
-        return [[Needed(tuple(demands), len(demands), math.inf), *layout.open, whole]]
+        builder.record(self.members.record)
+        return [[Needed(tuple(demands), len(demands)), *layout.open, whole]]
 
-    def _counting_rule(self, rest: str, counter: _Counter) -> str:
+    def _counting_rule(self, rest: Name, counter: _Counter) -> Name:
         """A rule for the members that add to `counter`. One reference can make only one change to the state."""
-        rule = self.lark.parametric_rule()
+        rule = self.builder.rule()
         # This option never applies. llguidance would inline a rule of one option, and lose a change.
-        self.lark.rules[rule] = [[NEVER, f"{rest}::_", f"%if lt({counter}, 0)"]]
+        self.builder.rules[rule] = [[Terminal(tree.NOTHING), applied(rest, "_"), Condition(f"lt({counter}, 0)")]]
         room = f"lt({counter}, {counter.most})" if counter.most < math.inf else f"ge({counter}, 0)"
-        self.lark.rules[rest].append([f"{rule}::incr({counter})", f"%if {room}"])
+        self.builder.rules[rest].append([applied(rule, f"incr({counter})"), Condition(room)])
         return rule
 
     def _allocate(self) -> list[str]:
@@ -189,29 +190,29 @@ class _AnyOrder:
         pairs = (pair for pair in self.shape.implies if bits.keys() >= set(pair))
         return conditions + [f"or(bit_clear({bits[key]}), bit_set({bits[other]}))" for key, other in pairs]
 
-    def _demands(self) -> list[str]:
+    def _demands(self) -> list[Name]:
         """Rules that must all derive something for the object to exist."""
         demands = [entry.rule for entry in self.required]
         for index in range(len(self.shape.some)):
-            demands.append(self.lark.rule([[entry.rule] for entry in self.entries if entry.flags >> index & 1]))
+            demands.append(self.builder.rule([[entry.rule] for entry in self.entries if entry.flags >> index & 1]))
         if self.least > self.most:
-            demands.append(self.lark.rule())
+            demands.append(self.builder.rule())
         elif self.least:
             named = tuple(entry.rule for entry in self.optional if entry.key is not None)
             others: list[Option] = [[entry.rule] for entry in self.optional if entry.key is None]
-            demands.append(enough := self.lark.rule([[Needed(named, self.least, math.inf)], *others]))
-            one = self.lark.rule([[entry.rule] for entry in self.optional])
-            self.lark.outline(enough, [[one, Repeated((*map(str, self.layout.comma), one), self.least - 1, math.inf)]])
+            demands.append(enough := self.builder.rule([[Needed(named, self.least)], *others]))
+            one = self.builder.rule([[entry.rule] for entry in self.optional])
+            self.builder.outlines[enough] = [[one, repeated([*self.layout.comma, one], self.least - 1, math.inf)]]
         return demands
 
-    def _outline(self, whole: str, rest: str, demands: list[str]) -> None:
+    def _outline(self, whole: Name, rest: Name, demands: list[Name]) -> None:
         comma, close = self.layout.comma, self.layout.close
         in_order = [symbol for rule in demands for symbol in (*comma, rule)][len(comma) :]
-        self.lark.outline(whole, [[*in_order, *close]])
+        self.builder.outlines[whole] = [[*in_order, *close]]
         implied = {needed for _, needed in self.shape.implies}
         wanted = joined(tuple(demands), tuple(entry.rule for entry in self.entries if entry.key in implied))
-        singly: list[Option] = [[*comma, rule, CLOSES] for rule in wanted]
-        self.lark.outline(rest, [close, *singly])
+        singly: list[Option] = [[*comma, rule, tree.PROGRESS] for rule in wanted]
+        self.builder.outlines[rest] = [close, *singly]
 
 
 def _runs(numbers: list[int]) -> Iterator[tuple[int, int]]:
@@ -224,9 +225,9 @@ def _runs(numbers: list[int]) -> Iterator[tuple[int, int]]:
     )
 
 
-def _only_if(conditions: list[str]) -> list[str]:
+def _only_if(conditions: list[str]) -> Option:
     def all_of(parts: list[str]) -> str:
         half = len(parts) // 2
         return f"and({all_of(parts[:half])}, {all_of(parts[half:])})" if half else parts[0]
 
-    return [f"%if {all_of(conditions)}"] if conditions else []
+    return [Condition(all_of(conditions))] if conditions else []

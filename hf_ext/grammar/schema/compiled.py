@@ -10,13 +10,14 @@ from typing import Any
 import pydantic
 
 from hf_ext.grammar import matchers
+from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.errors import GrammarError
-from hf_ext.grammar.schema import python_types, rules, validation
-from hf_ext.grammar.schema.notation import Notation
+from hf_ext.grammar.schema import python_types, subschemas, validation
+from hf_ext.grammar.schema.builder import PUNCTUATION
 from hf_ext.grammar.schema.quoting import QuoteTerminal, no_span_error, unquotable
 from hf_ext.grammar.schema.slips import read_as_meant
 from hf_ext.grammar.schema.translate import translate
-from hf_ext.grammar.schema.writer import PUNCTUATION
+from hf_ext.grammar.style import Style
 
 MAX_DEPTH = 128
 MAX_SIZE = 8_000_000  # characters, with 8 for each value besides its text
@@ -27,12 +28,12 @@ CACHE_SIZE = 128
 class CompiledSchema:
     """Shared through the cache: do not change its dicts."""
 
-    spec: matchers.Spec  # known to compile
-    schema: Any  # the JSON schema that `spec` enforces: a copy of the user's, or the one made for a type
+    grammar: Compiled  # known to compile
+    schema: Any  # the JSON schema that `grammar` enforces: a copy of the user's, or the one made for a type
     unenforced: tuple[str, ...]
-    root: rules.Schema
-    notation: Notation
-    quotes: tuple[QuoteTerminal, ...]  # `spec` takes any string for these, until it is bound to a source
+    root: subschemas.Schema
+    style: Style
+    quotes: tuple[QuoteTerminal, ...]  # `grammar` takes any text for these, until it has a source
     _adapter: pydantic.TypeAdapter[Any] | None = None
 
     def parse(self, text: str) -> Any:
@@ -40,14 +41,14 @@ class CompiledSchema:
         value = validation.parse(self.root, text)
         return value if self._adapter is None else python_types.instantiate(self._adapter, text)
 
-    def lark_for(self, source: str) -> str:
-        """The grammar without the quotes that no span of `source` fits. It is still to be bound."""
-        if not (impossible := unquotable(self.quotes, source)):
-            return self.spec["lark_grammar"]
+    def grammar_for(self, source: str) -> Compiled:
+        """The grammar whose quotes are spans of `source`, without those that no span fits."""
+        impossible = unquotable(self.quotes, source)
         try:
-            return _retranslate(self.root, self.notation, impossible).lark
+            grammar = _retranslate(self.root, self.style, impossible).grammar if impossible else self.grammar
         except GrammarError:
             raise no_span_error(impossible, source) from None
+        return replace(grammar, source=source)
 
 
 _retranslate = functools.lru_cache(maxsize=CACHE_SIZE)(translate)
@@ -60,18 +61,18 @@ def compile_schema(
         raise ValueError(f'whitespace must be "fixed" or "flexible", got {whitespace!r}.')
     if key_order not in ("declared", "any"):
         raise ValueError(f'key_order must be "declared" or "any", got {key_order!r}.')
-    notation = Notation(whitespace, any_order=key_order == "any")
+    style = Style(whitespace, any_order=key_order == "any")
     if not isinstance(strict, bool):
         raise TypeError(f"strict must be True or False, got {strict!r}.")
     if schema_or_type is None or isinstance(schema_or_type, Mapping | bool):
         written = json.loads(_as_text({} if schema_or_type is None else schema_or_type))
-        return _from_text(json.dumps(read_as_meant(written)), notation, strict)
+        return _from_text(json.dumps(read_as_meant(written)), style, strict)
     if not (callable(schema_or_type) or typing.get_origin(schema_or_type) or hasattr(schema_or_type, "__value__")):
         hint = " Read JSON text with json.loads first." if isinstance(schema_or_type, str | bytes) else ""
         raise TypeError(
             f"Expected a schema (a dict) or a type, got an instance of {type(schema_or_type).__name__}.{hint}"
         )
-    return _from_type(_Identity(schema_or_type), notation, strict)
+    return _from_type(_Identity(schema_or_type), style, strict)
 
 
 class _Identity:
@@ -88,36 +89,35 @@ class _Identity:
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _from_type(key: _Identity, notation: Notation, strict: bool) -> CompiledSchema:
+def _from_type(key: _Identity, style: Style, strict: bool) -> CompiledSchema:
     schema, adapter = python_types.describe(key.type)
-    return replace(_from_text(_as_text(schema), notation, strict), _adapter=adapter)
+    return replace(_from_text(_as_text(schema), style, strict), _adapter=adapter)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _from_text(text: str, notation: Notation, strict: bool) -> CompiledSchema:
+def _from_text(text: str, style: Style, strict: bool) -> CompiledSchema:
     schema = json.loads(text)
     try:
-        root = rules.read(schema)
-        lark, gaps, quotes = translate(root, notation)
+        root = subschemas.read(schema)
+        grammar, unenforced, quotes = translate(root, style)
     except RecursionError:
         raise GrammarError("The schema nests its combinations or its patterns too deeply. Flatten it.") from None
     except GrammarError:
         raise
     except ValueError as error:  # a malformed URI, or a pattern that takes too long on an enum's value
         raise GrammarError(f"The schema is unusable: {error}") from error
-    reasons = dict(gaps)
+    reasons = dict(unenforced)
     if strict and reasons:
         listed = "; ".join(f"{where[:300]}, because {reason}" for where, reason in list(reasons.items())[:10])
         raise GrammarError(
             f"The grammar cannot enforce {listed}. Change the schema, or use Grammar.json(..., strict=False): "
             "it skips what it cannot enforce, and the output is still validated against the whole schema."
         )
-    spec = {"lark_grammar": lark}
     # Checking costs more than everything above. Patterns have had theirs, so only size, llguidance's own
     # multiples and a surrogate without its pair can still fail.
-    if len(lark) > matchers.SURELY_SMALL or "%json" in lark or "\\ud" in lark:
-        matchers.check(matchers.serialise([spec]))
-    return CompiledSchema(spec, schema, tuple(sorted(reasons)), root, notation, quotes)
+    if len(lark := grammar.lark) > matchers.SURELY_SMALL or "%json" in lark or "\\ud" in lark:
+        matchers.check(grammar)
+    return CompiledSchema(grammar, schema, tuple(sorted(reasons)), root, style, quotes)
 
 
 def _as_text(schema: Any) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hf_ext.grammar import matchers
 from hf_ext.grammar.schema.logic import Logic
-from hf_ext.grammar.schema.shapes import Array, Node, Number, Object, Shape, String, Values, identity
+from hf_ext.grammar.schema.shapes import Array, Claims, Number, Object, Shape, String, Values, identity
 from hf_ext.grammar.schema.strings import string_body
 
 _DEPTH = 4
@@ -32,7 +32,7 @@ def few_strings(shape: Shape, enough: int) -> list[str] | None:
     if shape.most and not shape.matches:
         return None
     body = string_body(shape, [])
-    texts = matchers.few_texts(f"start: T\nT: {body}", enough) if body else []
+    texts = matchers.few_texts(body, enough) if body else []
     return texts and [json.loads(text) for text in texts]
 
 
@@ -42,9 +42,9 @@ class Counter:
     def __init__(self, logic: Logic, enough: int, has_spans: Callable[[String | Number, int], bool]) -> None:
         self._logic, self._enough, self._has_spans = logic, enough, has_spans
 
-    def values(self, node: Node, depth: int = 0) -> Tally:
+    def values(self, claims: Claims, depth: int = 0) -> Tally:
         total, exact = 0, True
-        for shapes in self._logic.union(node).values():
+        for shapes in self._logic.union(claims).values():
             listed = {identity(value) for shape in shapes if isinstance(shape, Values) for value in shape.values}
             tallies = [Tally(len(listed), True)] if listed else []
             tallies += [self._shape(shape, depth) for shape in shapes if not isinstance(shape, Values)]
@@ -78,7 +78,7 @@ class Counter:
         if shape.counts:
             return 1
         length = int(min(shape.most, max(shape.least, len(shape.prefix)) + self._enough))
-        choices = {node: self.values(node, depth).least for node in map(shape.item, range(length))}
+        choices = {claims: self.values(claims, depth).least for claims in map(shape.item, range(length))}
         total, product = int(shape.least == 0), 1
         for index in range(length):
             product = min(product * max(0, choices[shape.item(index)] - index * bool(shape.unique)), self._enough)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from hf_ext.grammar.schema.lark import Option, repeated
-from hf_ext.grammar.schema.members import MemberWriter, witness_sets
+from hf_ext.grammar.schema.builder import Option, repeated
+from hf_ext.grammar.schema.members import MemberBuilder, witness_sets
 from hf_ext.grammar.schema.shapes import Members, holds, joined
+from hf_ext.grammar.tree import Name
 
 _MAX_LOOSE = 4  # required but undeclared keys that may come in any order
 # To end an object, the parser goes back over every rule that skipped a key, and looks at all the keys for each. So one
@@ -24,12 +25,12 @@ class _State(NamedTuple):
     decided: frozenset[tuple[str, bool]] = frozenset()  # later keys that `implies` has made needed, or banned
 
 
-def in_declared_order(members: MemberWriter) -> list[Option]:
+def in_declared_order(members: MemberBuilder) -> list[Option]:
     return _DeclaredOrder(members).options()
 
 
 class _DeclaredOrder:
-    def __init__(self, members: MemberWriter) -> None:
+    def __init__(self, members: MemberBuilder) -> None:
         self.members, self.shape, self.layout = members, members.shape, members.layout
         self.required = set(self.shape.required)
         self.chain: list[tuple[str, int]] = [("", 0)]  # a key, and the position of the next one
@@ -38,7 +39,7 @@ class _DeclaredOrder:
 
     def options(self) -> list[Option]:
         declared = set(self.shape.orders[0])
-        undeclared = [key for key in self.members.nodes if key not in declared]
+        undeclared = [key for key in self.members.values if key not in declared]
         loose = [key for key in undeclared if key in self.required]
         loose = loose if len(loose) <= _MAX_LOOSE else []
         orders = [joined(order, tuple(key for key in undeclared if key not in loose)) for order in self.shape.orders]
@@ -56,11 +57,11 @@ class _DeclaredOrder:
                     self.ahead.append(self.ahead[position] | {key} if key in self.linked else self.ahead[position])
                 position = positions[key, position]
             states[_State(position, 0, frozenset(later), frozenset(self.shape.some))] = None
-        entries = self.layout.writer.automaton(states, self._moves)
-        self.layout.writer.record(self.members.record)
+        entries = self.layout.builder.automaton(states, self._moves)
+        self.layout.builder.record(self.members.record)
         return [[*self.layout.open, entry] for entry in entries]
 
-    def _moves(self, state: _State, name: Callable[[_State], str], striding: bool = False) -> list[Option]:
+    def _moves(self, state: _State, name: Callable[[_State], Name], striding: bool = False) -> list[Option]:
         comma, close = self.layout.comma, self.layout.close
         least, most = self.members.least, self.members.most
         position, size, loose, wanted, decided = state
@@ -82,8 +83,8 @@ class _DeclaredOrder:
                 else:
                     options.append([name(skipped)])
         elif size and not loose and not wanted:
-            other = self.layout.writer.lark.rule(self.members.others())
-            options.append([*repeated((*map(str, comma), other), least - size, most - size), *close])
+            other = self.layout.builder.rule(self.members.others())
+            options.append([repeated([*comma, other], least - size, most - size), *close])
         else:
             for key in sorted(loose):
                 add(self._named(key, wanted), state._replace(loose=loose - {key}))

@@ -87,6 +87,11 @@ def _idn_email(text: str) -> bool:
     return has_format(f"{local}@{domain.encode('idna').decode()}", "email")
 
 
+def _is_regex(text: str) -> bool:
+    read_pattern(text)  # which raises `ValueError` if it is none
+    return True
+
+
 def _expression(depth: int) -> str:
     """The regular expressions that ECMA-262 and Python both read, with groups nested at most so deep."""
     escape = r"\\(?:[dDsSwWfnrtv]|[!-/:-@\[-`{-~]|x[0-9A-Fa-f]{2}|u[0-9A-Ca-cEeFf][0-9A-Fa-f]{3})"
@@ -120,10 +125,10 @@ WRITTEN = PATTERNS | {
     "idn-email": rf"{PATTERNS['email']}|^{_WIDE_ATOM}(?:\.{_WIDE_ATOM})*@(?:{_DOMAIN}|{_WIDE_DOMAIN})$",
     "regex": f"^{_expression(_GROUP_DEPTH)}$",
 }
-CHECKS: dict[str, Callable[[str], object]] = {
+CHECKS: dict[str, Callable[[str], bool]] = {
     "idn-hostname": _idn_hostname,
     "idn-email": _idn_email,
-    "regex": read_pattern,
+    "regex": _is_regex,
 }
 
 
@@ -131,6 +136,6 @@ def has_format(text: str, name: str) -> bool:
     if name in PATTERNS:
         return read_pattern(PATTERNS[name]).matches(text)
     try:
-        return bool(CHECKS[name](text))
+        return CHECKS[name](text)
     except ValueError:
         return False

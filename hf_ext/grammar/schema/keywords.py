@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
-from hf_ext.grammar.schema.rules import Rule
 from hf_ext.grammar.schema.shapes import (
     ANYTHING,
-    NOTHING,
+    NO_VALUE,
     Array,
     Count,
     Match,
@@ -20,8 +19,9 @@ from hf_ext.grammar.schema.shapes import (
     String,
     Union,
     Values,
-    node_of,
+    claims_of,
 )
+from hf_ext.grammar.schema.subschemas import Subschema
 from hf_ext.grammar.schema.validation import exact
 
 _KINDS = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
@@ -35,43 +35,43 @@ def kind_of(value: Any) -> str:
     return _KINDS.get(type(value), "object")
 
 
-def passing(rule: Rule, keyword: str) -> Union | None:
+def passing(subschema: Subschema, keyword: str) -> Union | None:
     """None if the keyword restricts nothing by itself."""
-    value = rule[keyword]
+    value = subschema[keyword]
     if keyword == "type":
         union = {kind: ANYTHING[kind] for kind in value if kind != "integer"}
         return {"number": (Number(integer=True, step=_ONE),), **union} if "integer" in value else union
     if keyword in ("enum", "const"):
-        return {kind: (Values.of(values),) for kind, values in _by_kind(rule, keyword).items()}
+        return {kind: (Values.of(values),) for kind, values in _by_kind(subschema, keyword).items()}
     if keyword == "x-quote" and value:  # it has no failing shapes: to `not` and `oneOf`, it is an annotation
-        where = rule.where(keyword)
+        where = subschema.where(keyword)
         return {**ANYTHING, "string": (String(least=1, quote=where),), "number": (Number(quote=where),)}
-    shape = _passing_shape(rule, keyword, value, rule.where(keyword))
+    shape = _passing_shape(subschema, keyword, value, subschema.where(keyword))
     return {**ANYTHING, _KIND_OF_SHAPE[type(shape)]: (shape,)} if shape else None
 
 
-def failing(rule: Rule, keyword: str) -> Union:
+def failing(subschema: Subschema, keyword: str) -> Union:
     """For `enum` and `const`, this still holds their arrays and objects: see `compound_values`."""
-    value, where = rule[keyword], rule.where(keyword)
+    value, where = subschema[keyword], subschema.where(keyword)
     if keyword == "type":
         union = {kind: shapes for kind, shapes in ANYTHING.items() if kind not in value}
         if "integer" in value and "number" in union:
             union["number"] = (Number(off_steps=((_ONE, where),)),)
         return union
     if keyword in ("enum", "const"):
-        others = {kind: _other_values(kind, values) for kind, values in _by_kind(rule, keyword).items()}
+        others = {kind: _other_values(kind, values) for kind, values in _by_kind(subschema, keyword).items()}
         return {kind: shapes for kind, shapes in (ANYTHING | others).items() if shapes}
-    shapes = tuple(_failing_shapes(rule, keyword, value, where))
+    shapes = tuple(_failing_shapes(subschema, keyword, value, where))
     return {_KIND_OF_SHAPE[type(shapes[0])]: shapes} if shapes else {}
 
 
-def compound_values(rule: Rule, keyword: str) -> list[Rule]:
-    """A rule for each array and object of an `enum` or `const`, which can be negated part by part."""
+def compound_values(subschema: Subschema, keyword: str) -> list[Subschema]:
+    """A subschema for each array and object of an `enum` or `const`, which can be negated part by part."""
 
-    def const(value: Any) -> Rule:
-        return Rule(rule.pointer, {"const": value})
+    def const(value: Any) -> Subschema:
+        return Subschema(subschema.pointer, {"const": value})
 
-    values = _by_kind(rule, keyword)
+    values = _by_kind(subschema, keyword)
     spelled = [
         {"type": ["array"], "minItems": len(v), "maxItems": len(v), "prefixItems": [*map(const, v)]}
         for v in values.get("array", ())
@@ -79,12 +79,12 @@ def compound_values(rule: Rule, keyword: str) -> list[Rule]:
         {"type": ["object"], "required": [*v], "maxProperties": len(v), "properties": {k: const(v[k]) for k in v}}
         for v in values.get("object", ())
     ]
-    return [Rule(rule.pointer, keywords) for keywords in spelled]
+    return [Subschema(subschema.pointer, keywords) for keywords in spelled]
 
 
-def _by_kind(rule: Rule, keyword: str) -> dict[str, list[Any]]:
+def _by_kind(subschema: Subschema, keyword: str) -> dict[str, list[Any]]:
     kinds: dict[str, list[Any]] = {}
-    for value in rule["enum"] if keyword == "enum" else [rule["const"]]:
+    for value in subschema["enum"] if keyword == "enum" else [subschema["const"]]:
         kinds.setdefault(kind_of(value), []).append(value)
     return kinds
 
@@ -109,36 +109,41 @@ def _sized(keyword: str, where: str, **bounds: Any) -> Shape:
     return Object(size_where=where, **bounds) if shape is Object else shape(**bounds)
 
 
-def _members(rule: Rule, keyword: str, fits: bool) -> tuple[Members, ...]:
-    value, where = rule[keyword], rule.where(keyword)
+def _members(subschema: Subschema, keyword: str, fits: bool) -> tuple[Members, ...]:
+    value, where = subschema[keyword], subschema.where(keyword)
     if keyword == "propertyNames":
-        return (Members((value, False), NOTHING if fits else (), where),)
+        return (Members((value, False), NO_VALUE if fits else (), where),)
     if keyword == "patternProperties":
-        pairs = [(Rule(where, {"pattern": pattern}), schema) for pattern, schema in value.items()]
+        pairs = [(Subschema(where, {"pattern": pattern}), schema) for pattern, schema in value.items()]
     else:
-        pairs = [(OtherKeys(rule.pointer, rule.get("properties", ()), rule.get("patternProperties", ())), value)]
-    return tuple(Members((keys, True), node_of(schema, fits), where) for keys, schema in pairs if node_of(schema))
+        pairs = [
+            (
+                OtherKeys(subschema.pointer, subschema.get("properties", ()), subschema.get("patternProperties", ())),
+                value,
+            )
+        ]
+    return tuple(Members((keys, True), claims_of(schema, fits), where) for keys, schema in pairs if claims_of(schema))
 
 
-def _contains(rule: Rule) -> Count:
-    least, most = rule.get("minContains", 1), rule.get("maxContains", math.inf)
-    return Count(rule["contains"], True, 0, least, most, rule.where("contains"))
+def _contains(subschema: Subschema) -> Count:
+    least, most = subschema.get("minContains", 1), subschema.get("maxContains", math.inf)
+    return Count(subschema["contains"], True, 0, least, most, subschema.where("contains"))
 
 
-def _passing_shape(rule: Rule, keyword: str, value: Any, where: str) -> Shape | None:
+def _passing_shape(subschema: Subschema, keyword: str, value: Any, where: str) -> Shape | None:
     match keyword:
         case "properties":
-            return Object(named=tuple((key, node_of(schema)) for key, schema in value.items()))
+            return Object(named=tuple((key, claims_of(schema)) for key, schema in value.items()))
         case "required":
             return Object(required=tuple(value))
         case "additionalProperties" | "patternProperties" | "propertyNames":
-            return Object(every=_members(rule, keyword, True))
+            return Object(every=_members(subschema, keyword, True))
         case "items":
-            return Array(prefix=((),) * len(rule.get("prefixItems", ())), rest=node_of(value))
+            return Array(prefix=((),) * len(subschema.get("prefixItems", ())), rest=claims_of(value))
         case "prefixItems":
-            return Array(prefix=tuple(map(node_of, value)))
+            return Array(prefix=tuple(map(claims_of, value)))
         case "contains":
-            return Array(counts=(_contains(rule),))
+            return Array(counts=(_contains(subschema),))
         case "uniqueItems" if value:
             return Array(unique=((True, where),))
         case "pattern" | "format":
@@ -154,23 +159,23 @@ def _passing_shape(rule: Rule, keyword: str, value: Any, where: str) -> Shape | 
     return None
 
 
-def _failing_shapes(rule: Rule, keyword: str, value: Any, where: str) -> Iterator[Shape]:
+def _failing_shapes(subschema: Subschema, keyword: str, value: Any, where: str) -> Iterator[Shape]:
     match keyword:
         case "properties":
             for key, schema in value.items():
-                if node_of(schema):
-                    yield Object(named=((key, node_of(schema, False)),), required=(key,))
+                if claims_of(schema):
+                    yield Object(named=((key, claims_of(schema, False)),), required=(key,))
         case "required":
-            yield from (Object(named=((key, NOTHING),)) for key in value)
+            yield from (Object(named=((key, NO_VALUE),)) for key in value)
         case "additionalProperties" | "patternProperties" | "propertyNames":
-            yield from (Object(some=(members,)) for members in _members(rule, keyword, False))
-        case "items" if node_of(value):
-            yield Array(counts=(Count(value, False, len(rule.get("prefixItems", ())), 1, math.inf, where),))
+            yield from (Object(some=(members,)) for members in _members(subschema, keyword, False))
+        case "items" if claims_of(value):
+            yield Array(counts=(Count(value, False, len(subschema.get("prefixItems", ())), 1, math.inf, where),))
         case "prefixItems":
             for index, schema in enumerate(value):
-                yield Array(least=index + 1, prefix=((),) * index + (node_of(schema, False),))
+                yield Array(least=index + 1, prefix=((),) * index + (claims_of(schema, False),))
         case "contains":
-            count = _contains(rule)
+            count = _contains(subschema)
             if count.least:
                 yield Array(counts=(count._replace(least=0, most=count.least - 1),))
             if count.most < math.inf:

@@ -2,35 +2,28 @@
 
 from collections.abc import Sequence
 
-from hf_ext.grammar.schema.lark import Option, literal
-from hf_ext.grammar.schema.notation import spellings
-from hf_ext.grammar.schema.shapes import Node, Shape
-from hf_ext.grammar.schema.writer import Writer
-
-NEVER = r"/[^\s\S]/"
+from hf_ext.grammar.schema.builder import Builder, Option, either
+from hf_ext.grammar.schema.shapes import Claims, Shape
+from hf_ext.grammar.style import spellings
+from hf_ext.grammar.tree import Terminal
 
 
 class Layout:
     """Braces, commas and colons. A subclass can write the same objects as XML elements or keyword arguments."""
 
-    def __init__(self, writer: Writer) -> None:
-        self.writer = writer
-        self.open: Option = [writer.marks["{"]]
-        self.comma: Option = [writer.marks[","]]
-        self.close: Option = [writer.marks["}"]]
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.open: Option = [builder.marks["{"]]
+        self.comma: Option = [builder.marks[","]]
+        self.close: Option = [builder.marks["}"]]
 
-    def member(self, key: str, value: Node) -> Option:
-        return [either(spellings(key, self.writer.notation.keys)), self.writer.marks[":"], self.writer.value(value)]
+    def member(self, key: str, value: Claims) -> Option:
+        return [either(spellings(key, self.builder.style.keys)), self.builder.marks[":"], self.builder.value(value)]
 
-    def keys(self, shapes: Sequence[Shape]) -> str | None:
+    def keys(self, shapes: Sequence[Shape]) -> Terminal | None:
         """A terminal for the undeclared keys of these shapes, if any can be written."""
-        return self.writer.strings(shapes, self.writer.notation.keys)
+        return self.builder.strings(shapes, self.builder.style.keys)
 
-    def other_member(self, keys: str, value: Node) -> Option:
+    def other_member(self, keys: Terminal, value: Claims) -> Option:
         """A member whose key matches the terminal `keys`."""
-        return [keys, self.writer.marks[":"], self.writer.value(value)]
-
-
-def either(texts: Sequence[str]) -> str:
-    """A symbol for any one of these texts."""
-    return literal(texts[0]) if len(texts) == 1 else f"({' | '.join(map(literal, texts)) or NEVER})"
+        return [keys, self.builder.marks[":"], self.builder.value(value)]

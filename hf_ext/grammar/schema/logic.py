@@ -8,66 +8,72 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from hf_ext.grammar.limits import StepCounter
 from hf_ext.grammar.schema import keywords
-from hf_ext.grammar.schema.limits import StepCounter, TooManyCases, limit_cases
+from hf_ext.grammar.schema.cases import TooManyCases, limit_cases
 from hf_ext.grammar.schema.rivals import rivals
-from hf_ext.grammar.schema.rules import Rule, Schema
 from hf_ext.grammar.schema.shapes import (
     ANYTHING,
-    NOTHING,
+    NO_VALUE,
     Array,
-    Gap,
-    Node,
+    Claims,
     Object,
     Shape,
     String,
+    Unenforced,
     Union,
     Values,
     both,
+    claims_of,
     holds,
     joined,
     meet,
-    node_of,
 )
+from hf_ext.grammar.schema.subschemas import Schema, Subschema
 from hf_ext.grammar.schema.unevaluated import restate
 
 _BRANCHES = ("allOf", "anyOf", "oneOf")
 _CONDITIONS = ("if", "dependentSchemas", "not", "unevaluatedProperties", "unevaluatedItems")
+_MAX_STEPS = 1_500_000
+_TOO_COMPLEX = (
+    f"The schema is too complex: compiling it passed the limit of {_MAX_STEPS:,} steps. "
+    "Split it, or use fewer combinations of oneOf, not and if."
+)
 _LOOK_DEPTH = 6  # how far into members we look to prove a case empty
 
 
 class Logic:
-    def __init__(self, steps: StepCounter) -> None:
-        self._steps = steps
-        self._unions: dict[Node, Union] = {}
-        self._open: set[Node] = set()
-        self._empty: dict[Node, bool] = {}
+    def __init__(self) -> None:
+        self.steps = StepCounter(_MAX_STEPS, refusal=_TOO_COMPLEX)
+        self._unions: dict[Claims, Union] = {}
+        self._open: set[Claims] = set()
+        self._empty: dict[Claims, bool] = {}
         self._depth = 0
-        # These make rules of their own. Making each once keeps the number of nodes finite.
+        # These make subschemas of their own. Making each once keeps the number of claims finite.
         self._passing = functools.cache(keywords.passing)
         self._failing = functools.cache(keywords.failing)
         self._compound_values = functools.cache(keywords.compound_values)
         self._restate = functools.cache(restate)
 
-    def union(self, node: Node) -> Union:
-        """Exactly the values for which every claim of `node` holds, or more where a shape lists a gap."""
-        if node not in self._unions:
-            self._open.add(node)
+    def union(self, claims: Claims) -> Union:
+        """Exactly the values for which all of `claims` hold, or more where a shape lists an unenforced keyword."""
+        if claims not in self._unions:
+            self._open.add(claims)
             union = ANYTHING
-            for schema, fits in sorted(node, key=lambda claim: not claim[1]):
+            for schema, fits in sorted(claims, key=lambda claim: not claim[1]):
                 try:
                     union = self._keep(union, schema) if fits else self._drop(union, schema)
                 except TooManyCases as error:
-                    union = _with_gap(union, Gap(getattr(schema, "pointer", "#"), error.reason))
-            self._open.discard(node)
-            self._unions[node] = union
-        return self._unions[node]
+                    union = _with_unenforced(union, Unenforced(getattr(schema, "pointer", "#"), error.reason))
+            self._open.discard(claims)
+            self._unions[claims] = union
+        return self._unions[claims]
 
     def _keep(self, union: Union, schema: Schema) -> Union:
         """The part of `union` that fits `schema`."""
         if isinstance(schema, bool) or not union:
             return union if schema is not False else {}
-        self._steps.spend(len(schema) + 1)
+        self.steps.spend(len(schema) + 1)
         for keyword in schema:
             if (passing := self._passing(schema, keyword)) is not None:
                 union = self._meet(union, passing)
@@ -89,39 +95,39 @@ class Logic:
             return {} if schema else union
         return _merge(self._drop_shape({kind: (shape,)}, schema) for kind in union for shape in union[kind])
 
-    def _drop_shape(self, one: Union, rule: Rule) -> Union:
+    def _drop_shape(self, one: Union, subschema: Subschema) -> Union:
         ((kind, (shape,)),) = one.items()
         if isinstance(shape, Values):
-            self._steps.spend(10 * len(shape.texts))
-            left = [value for value in shape.values if holds((rule, False), value)]
-            return {kind: (dataclasses.replace(Values.of(left), gaps=shape.gaps),)} if left else {}
-        if not self._prune(self._keep(one, rule)):
+            self.steps.spend(10 * len(shape.texts))
+            left = [value for value in shape.values if holds((subschema, False), value)]
+            return {kind: (dataclasses.replace(Values.of(left), unenforced=shape.unenforced),)} if left else {}
+        if not self._prune(self._keep(one, subschema)):
             return one
         failures = []
-        for keyword in rule:
+        for keyword in subschema:
             if keyword in _BRANCHES or keyword in _CONDITIONS:
-                failure = self._apply(one, rule, keyword, False)
+                failure = self._apply(one, subschema, keyword, False)
             else:
-                failure = self._prune(self._meet(one, self._failing(rule, keyword)))
-                for value in self._compound_values(rule, keyword) if keyword in ("enum", "const") else ():
+                failure = self._prune(self._meet(one, self._failing(subschema, keyword)))
+                for value in self._compound_values(subschema, keyword) if keyword in ("enum", "const") else ():
                     failure = self._drop(failure, value)
             if shape in failure.get(kind, ()):
                 return one
             failures.append(failure)
         return _merge(failures)
 
-    def _apply(self, union: Union, rule: Rule, keyword: str, fits: bool) -> Union:
+    def _apply(self, union: Union, subschema: Subschema, keyword: str, fits: bool) -> Union:
         """The part of `union` that passes one keyword with subschemas, or fails it."""
         try:
-            return self._passes(union, rule, keyword) if fits else _merge(self._fails(union, rule, keyword))
+            return self._passes(union, subschema, keyword) if fits else _merge(self._fails(union, subschema, keyword))
         except TooManyCases as error:
-            gap = Gap(rule.where(keyword), error.reason)
+            skipped = Unenforced(subschema.where(keyword), error.reason)
             if keyword == "oneOf" and fits:  # the branches themselves can still be enforced
-                union = _merge((self._keep(union, branch) for branch in rule[keyword]), limited=False)
-            return _with_gap(union, gap)
+                union = _merge((self._keep(union, branch) for branch in subschema[keyword]), limited=False)
+            return _with_unenforced(union, skipped)
 
-    def _passes(self, union: Union, rule: Rule, keyword: str) -> Union:
-        value = rule[keyword]
+    def _passes(self, union: Union, subschema: Subschema, keyword: str) -> Union:
+        value = subschema[keyword]
         match keyword:
             case "allOf":
                 return functools.reduce(self._keep, value, union)
@@ -135,27 +141,27 @@ class Logic:
                 )
             case "not":
                 return self._drop(union, value)
-            case "if" if "then" in rule or "else" in rule:
-                passed = self._keep(self._keep(union, value), rule.get("then", True))
-                return self._prune(_merge([passed, self._keep(self._drop(union, value), rule.get("else", True))]))
+            case "if" if "then" in subschema or "else" in subschema:
+                passed = self._keep(self._keep(union, value), subschema.get("then", True))
+                return self._prune(_merge([passed, self._keep(self._drop(union, value), subschema.get("else", True))]))
             case "if":
                 return union
             case "dependentSchemas":
                 for key, schema in value.items():
-                    plain = isinstance(schema, Rule) and schema.keys() == {"required"}
-                    if plain and rule.get("properties", {}).keys() >= {key, *schema["required"]}:
+                    plain = isinstance(schema, Subschema) and schema.keys() == {"required"}
+                    if plain and subschema.get("properties", {}).keys() >= {key, *schema["required"]}:
                         # The grammar remembers these as it goes. As cases, ten would make a thousand.
                         implies = tuple((key, needed) for needed in schema["required"])
-                        shape = Object(implies=implies, implies_where=rule.where(keyword))
+                        shape = Object(implies=implies, implies_where=subschema.where(keyword))
                         union = self._meet(union, {**ANYTHING, "object": (shape,)})
                         continue
-                    absent = self._meet(union, {**ANYTHING, "object": (Object(named=((key, NOTHING),)),)})
+                    absent = self._meet(union, {**ANYTHING, "object": (Object(named=((key, NO_VALUE),)),)})
                     union = self._prune(_merge([absent, self._keep(self._having(union, key), schema)]))
                 return union
-        return self._keep(union, self._restate(rule, keyword))
+        return self._keep(union, self._restate(subschema, keyword))
 
-    def _fails(self, union: Union, rule: Rule, keyword: str) -> Iterator[Union]:
-        value = rule[keyword]
+    def _fails(self, union: Union, subschema: Subschema, keyword: str) -> Iterator[Union]:
+        value = subschema[keyword]
         match keyword:
             case "allOf":
                 yield from (self._drop(union, part) for part in value)
@@ -169,17 +175,17 @@ class Logic:
             case "not":
                 yield self._prune(self._keep(union, value))
             case "if":
-                yield self._drop(self._prune(self._keep(union, value)), rule.get("then", True))
-                yield self._drop(self._drop(union, value), rule.get("else", True))
+                yield self._drop(self._prune(self._keep(union, value)), subschema.get("then", True))
+                yield self._drop(self._drop(union, value), subschema.get("else", True))
             case "dependentSchemas":
                 yield from (self._drop(self._having(union, key), schema) for key, schema in value.items())
             case _:
-                yield self._drop(union, self._restate(rule, keyword))
+                yield self._drop(union, self._restate(subschema, keyword))
 
-    def _listed(self, node: Node) -> list[Any] | None:
-        """The values of `node`, if they are known to be a list."""
-        self._is_empty(node)  # works out its union, unless that would recurse
-        shapes = [shape for shapes in self._unions.get(node, ANYTHING).values() for shape in shapes]
+    def _listed(self, claims: Claims) -> list[Any] | None:
+        """The values of `claims`, if they are known to be a list."""
+        self._is_empty(claims)  # works out its union, unless that would recurse
+        shapes = [shape for shapes in self._unions.get(claims, ANYTHING).values() for shape in shapes]
         listed = [shape for shape in shapes if isinstance(shape, Values)]
         return [value for shape in listed for value in shape.values] if len(listed) == len(shapes) else None
 
@@ -193,7 +199,7 @@ class Logic:
             if others is ANYTHING[kind] or shapes is ANYTHING[kind]:
                 met = shapes if others is ANYTHING[kind] else others
             else:
-                self._steps.spend(sum(map(_weight, shapes)) * len(others) + sum(map(_weight, others)) * len(shapes))
+                self.steps.spend(sum(map(_weight, shapes)) * len(others) + sum(map(_weight, others)) * len(shapes))
                 met = tuple(found for shape in shapes for other in others if (found := meet(shape, other)))
             if met:
                 union[kind] = met
@@ -206,7 +212,7 @@ class Logic:
     def _is_void(self, shape: Shape) -> bool:
         """Whether the shape is sure to hold no value. Missing one costs only time."""
         if isinstance(shape, Object):
-            self._steps.spend(_weight(shape))
+            self.steps.spend(_weight(shape))
             return any(self._is_empty(shape.member(key)) for key in shape.required) or any(
                 self._is_empty(both(value, every.value))
                 for keys, value, _ in shape.some
@@ -216,23 +222,23 @@ class Logic:
         if isinstance(shape, Array):
             slots = [*shape.prefix, shape.rest]
             return any(map(self._is_empty, slots[: shape.least])) or any(
-                all(self._is_empty(both(slot, node_of(count.schema, count.fits))) for slot in slots)
+                all(self._is_empty(both(slot, claims_of(count.schema, count.fits))) for slot in slots)
                 for count in shape.counts
                 if count.least
             )
         return False
 
-    def _is_empty(self, node: Node) -> bool:
-        if node not in self._empty:
-            if node in self._open or self._depth > _LOOK_DEPTH:
-                return node == NOTHING
-            self._empty[node] = False  # the answer that a recursive schema gets about itself
+    def _is_empty(self, claims: Claims) -> bool:
+        if claims not in self._empty:
+            if claims in self._open or self._depth > _LOOK_DEPTH:
+                return claims == NO_VALUE
+            self._empty[claims] = False  # the answer that a recursive schema gets about itself
             self._depth += 1
             try:
-                self._empty[node] = not self._prune(self.union(node))
+                self._empty[claims] = not self._prune(self.union(claims))
             finally:
                 self._depth -= 1
-        return self._empty[node]
+        return self._empty[claims]
 
 
 def _weight(shape: Shape) -> int:
@@ -243,9 +249,9 @@ def _weight(shape: Shape) -> int:
     return 1 + (len(shape.excluded) // 64 if isinstance(shape, String) else 0)
 
 
-def _with_gap(union: Union, gap: Gap) -> Union:
+def _with_unenforced(union: Union, skipped: Unenforced) -> Union:
     return {
-        kind: tuple(dataclasses.replace(shape, gaps=joined(shape.gaps, (gap,))) for shape in shapes)
+        kind: tuple(dataclasses.replace(shape, unenforced=joined(shape.unenforced, (skipped,))) for shape in shapes)
         for kind, shapes in union.items()
     }
 
@@ -261,7 +267,7 @@ def _merge(unions: Iterable[Union], *, limited: bool = True) -> Union:
 
 
 def _declare(union: Union, keys: tuple[str, ...], *, finished: bool) -> Union:
-    """Add a rule's own keys to the orders. Once its branches are in too, move them to the front and the back."""
+    """Add a subschema's own keys to the orders. Once its branches are in too, move them to the front and the back."""
 
     def declared(shape: Shape) -> Shape:
         if not isinstance(shape, Object):

@@ -4,47 +4,48 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+from hf_ext.grammar.places import ObjectRecord
+from hf_ext.grammar.schema.builder import Option
+from hf_ext.grammar.schema.cases import limit_cases
 from hf_ext.grammar.schema.counting import few_strings, takes_any_string
-from hf_ext.grammar.schema.lark import Option
 from hf_ext.grammar.schema.layout import Layout
-from hf_ext.grammar.schema.limits import limit_cases
-from hf_ext.grammar.schema.places import ObjectRecord
-from hf_ext.grammar.schema.rules import Rule
 from hf_ext.grammar.schema.shapes import (
-    NOTHING,
+    NO_VALUE,
+    Claims,
     Members,
-    Node,
     Object,
     OtherKeys,
     Shape,
     String,
     both,
+    claims_of,
     joined,
     meet,
-    node_of,
 )
+from hf_ext.grammar.schema.subschemas import Subschema
+from hf_ext.grammar.tree import Terminal
 
-_ANY_KEY = node_of(Rule("#", {"type": ["string"]}))
+_ANY_KEY = claims_of(Subschema("#", {"type": ["string"]}))
 _FEW_KEYS = 64
 
-Cell = tuple[Node, Node]  # some of the keys that the shape does not name, and their values
+Cell = tuple[Claims, Claims]  # some of the keys that the shape does not name, and their values
 
 
-class MemberWriter:
-    """Writes members, and records for the tracker what stands under each key.
+class MemberBuilder:
+    """Builds members, and records for the tracker what stands under each key.
 
     Attributes:
-        nodes: The values of each key that the shape names, in the declared order.
+        values: The values of each key that the shape names, in the declared order.
         cells: The other keys, split by which of `shape.every` apply to them.
         least, most: The bounds on the number of members, where they rule anything out.
     """
 
     def __init__(self, shape: Object, layout: Layout) -> None:
-        self.shape, self.layout, self._writer = shape, layout, layout.writer
+        self.shape, self.layout, self._builder = shape, layout, layout.builder
         keys = joined(joined(shape.orders[0], shape.required), tuple(key for key, _ in shape.named))
-        self._writer.steps.spend(len(keys) * (1 + len(shape.every)))
-        self.nodes = {key: shape.member(key) for key in keys}
-        self._terminals: dict[Node, str | None] = {}
+        self._builder.steps.spend(len(keys) * (1 + len(shape.every)))
+        self.values = {key: shape.member(key) for key in keys}
+        self._terminals: dict[Claims, Terminal | None] = {}
         self._bans_keys = False  # whether `split` has left some keys out, for want of a value
         self.cells = self._cells()
         self.least = shape.least if shape.least > len(shape.required) else 0
@@ -53,31 +54,31 @@ class MemberWriter:
 
     def named(self, key: str, witnessing: Iterable[Members] = ()) -> list[Option]:
         """The member with this key, if it can exist. Its value is also what each of `witnessing` asks for."""
-        node = self.nodes[key]
+        claims = self.values[key]
         for members in witnessing:
-            node = both(node, members.value)
-        if node == NOTHING:
+            claims = both(claims, members.value)
+        if claims == NO_VALUE:
             return []
-        self.record.named[key].add(self._writer.value(node))
-        return [self.layout.member(key, node)]
+        self.record.named[key].add(self._builder.value(claims))
+        return [self.layout.member(key, claims)]
 
     def others(self, witnessing: Sequence[Members] = (), cells: Iterable[Cell] | None = None) -> list[Option]:
         """The members with any other key that are examples of each of `witnessing`."""
         options = []
-        for keys, node in _narrowed(self.cells if cells is None else cells, witnessing):
-            if node != NOTHING and (terminal := self._terminal(keys)):
-                self.record.others.add(self._writer.value(node))
-                options.append(self.layout.other_member(terminal, node))
+        for keys, claims in _narrowed(self.cells if cells is None else cells, witnessing):
+            if claims != NO_VALUE and (terminal := self._terminal(keys)):
+                self.record.others.add(self._builder.value(claims))
+                options.append(self.layout.other_member(terminal, claims))
         return options
 
     def split(self, cells: Iterable[Cell], members: Members) -> tuple[list[Cell], list[Cell]]:
         """The parts of `cells` whose keys are among those of `members`, and the other parts."""
         schema, fits = members.keys
-        inside = [(both(keys, node_of(schema, fits)), both(node, members.value)) for keys, node in cells]
-        outside = [(both(keys, node_of(schema, not fits)), node) for keys, node in cells]
-        self._bans_keys |= any(node == NOTHING for _, node in inside)
+        inside = [(both(keys, claims_of(schema, fits)), both(claims, members.value)) for keys, claims in cells]
+        outside = [(both(keys, claims_of(schema, not fits)), claims) for keys, claims in cells]
+        self._bans_keys |= any(claims == NO_VALUE for _, claims in inside)
         inside, outside = (
-            [(keys, node) for keys, node in part if node != NOTHING and self._terminal(keys)]
+            [(keys, claims) for keys, claims in part if claims != NO_VALUE and self._terminal(keys)]
             for part in (inside, outside)
         )
         limit_cases(16 * (len(inside) + len(outside)))
@@ -95,7 +96,7 @@ class MemberWriter:
 
     def _cells(self) -> list[Cell]:
         for (schema, fits), value, _ in self.shape.every:
-            if value == NOTHING and fits and isinstance(schema, OtherKeys) and not schema.patterns:
+            if value == NO_VALUE and fits and isinstance(schema, OtherKeys) and not schema.patterns:
                 return []  # the usual closed object
         cells: list[Cell] = [(_ANY_KEY, ())] if self._terminal(_ANY_KEY) else []
         for members in self.shape.every:
@@ -108,11 +109,11 @@ class MemberWriter:
             return any(map(takes_any_string, self._key_shapes(self.cells[0][0])))
         return bool(self.cells) and not self._bans_keys
 
-    def _key_shapes(self, keys: Node) -> list[Shape]:
-        unnamed = String(excluded=frozenset(self.nodes))
-        return [left for shape in self._writer.logic.union(keys).get("string", ()) if (left := meet(shape, unnamed))]
+    def _key_shapes(self, keys: Claims) -> list[Shape]:
+        unnamed = String(excluded=frozenset(self.values))
+        return [left for shape in self._builder.logic.union(keys).get("string", ()) if (left := meet(shape, unnamed))]
 
-    def _terminal(self, keys: Node) -> str | None:
+    def _terminal(self, keys: Claims) -> Terminal | None:
         """A terminal for the keys that fit `keys` and have no rule of their own, if there are any."""
         if keys not in self._terminals:
             self._terminals[keys] = self.layout.keys(self._key_shapes(keys))
@@ -126,7 +127,7 @@ def witness_sets(some: Sequence[Members]) -> Iterator[tuple[Members, ...]]:
 
 
 def _narrowed(cells: Iterable[Cell], witnessing: Sequence[Members]) -> Iterator[Cell]:
-    for keys, node in cells:
+    for keys, claims in cells:
         for members in witnessing:
-            keys, node = both(keys, node_of(*members.keys)), both(node, members.value)
-        yield keys, node
+            keys, claims = both(keys, claims_of(*members.keys)), both(claims, members.value)
+        yield keys, claims

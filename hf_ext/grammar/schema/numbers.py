@@ -2,23 +2,27 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 
+from hf_ext.grammar import tree
 from hf_ext.grammar.matchers import matches_nothing
-from hf_ext.grammar.schema.lark import Lark
-from hf_ext.grammar.schema.limits import TooManyCases
+from hf_ext.grammar.schema.cases import TooManyCases
 from hf_ext.grammar.schema.remainders import FLOAT_DIGITS, Remainders, places_of
-from hf_ext.grammar.schema.shapes import Gap, Number
+from hf_ext.grammar.schema.shapes import Number, Unenforced
+from hf_ext.grammar.tree import Both, Directive, Name, Node, Regex, Terminal
 
 # Digits are bounded, so that no number overflows to infinity.
 _WHOLE = "(0|[1-9][0-9]{0,99})"
-_ANY = rf"/-?({_WHOLE}(\.[0-9]+)?([eE][+-]?[0-9]{{1,2}})?|[1-9](\.[0-9]+)?[eE][+-]?([12][0-9][0-9]|30[0-7]))/"
+_ANY = rf"-?({_WHOLE}(\.[0-9]+)?([eE][+-]?[0-9]{{1,2}})?|[1-9](\.[0-9]+)?[eE][+-]?([12][0-9][0-9]|30[0-7]))"
 _LARGEST = 10**100 - 1
 _FEW, _MAX_LISTED = 200, 5_000  # multiples that are listed by choice, and as a last resort
 _ENGINE_PLACES, _ENGINE_MODULUS = 4, 700_000  # its time for a step grows with the modulus: 0.1 s at 100,000
 _PLACES = 30
+
+_NewRule = Callable[[list[list[Node]]], Name]
 
 
 def _digits_between(low: str, high: str) -> str:
@@ -86,7 +90,7 @@ def _decimals(low: Decimal, high: Decimal) -> str:
 
 
 def _exponents(low: Decimal, high: Decimal) -> list[str]:
-    """Scientific notation, for the powers of ten that lie wholly between the bounds."""
+    """Scientific style, for the powers of ten that lie wholly between the bounds."""
     least = max(low.adjusted() + 1, -99) if low else -99
     most = min(high.adjusted() - 1, 99) if high else -100
     spans = [("-", max(1, -most), -least), (r"\+?", max(0, least), most)]
@@ -140,7 +144,7 @@ def _fraction_of(step: Fraction) -> str | None:
     return rf"-?[0-9]{{1,{FLOAT_DIGITS - places}}}\.({'|'.join(tails)})0*"
 
 
-def _engine_multiples(shape: Number, step: Fraction, lark: Lark) -> list[str] | None:
+def _engine_multiples(shape: Number, step: Fraction, new_rule: _NewRule) -> list[Node] | None:
     """Multiples by llguidance's own automaton. None if it cannot hold this step, or would take too long over it."""
     places = places_of(step)
     if places > _ENGINE_PLACES or step * 10**places > _ENGINE_MODULUS:
@@ -159,11 +163,11 @@ def _engine_multiples(shape: Number, step: Fraction, lark: Lark) -> list[str] | 
         "maximum": spell(last * step),
         "x-guidance": {"whitespace_flexible": False},
     }
-    rule = lark.finished_rule(f"%json {json.dumps(schema)}")
-    return [rule, lark.finished_rule(rf"{rule} /\.0+/")] if spell is int and not shape.integer else [rule]
+    rule = new_rule([[Directive("json", json.dumps(schema))]])
+    return [rule, tree.concat([rule, Terminal(Regex(r"\.0+"))])] if spell is int and not shape.integer else [rule]
 
 
-def _by_remainder(shape: Number, lark: Lark) -> list[str] | None:
+def _by_remainder(shape: Number) -> list[Node] | None:
     """Multiples of the step that are multiples of no off-step. None if that takes too many remainders."""
     try:
         remainders = Remainders(shape.step, [off for off, _ in shape.off_steps], shape.integer)
@@ -173,60 +177,57 @@ def _by_remainder(shape: Number, lark: Lark) -> list[str] | None:
     # Any more digits might round to a multiple, unless an early one keeps the number well away from them all.
     exact = [rf"[0-9]{{{size}}}(\.[0-9]{{0,{FLOAT_DIGITS - size}}}0*)?" for size in range(1, FLOAT_DIGITS + 1)]
     exact += [rf"[0-9]{{1,7}}\.[0-9]{{{places}}}[09]{{0,{6 - places}}}[1-8][0-9]*"] * (places <= 6)
-    tiny = "" if shape.step else rf" | /[1-9](\.[0-9]{{1,14}})?[eE]-0?{_naturals(places + 1, 99)}/"
+    tiny = tree.NOTHING if shape.step else Regex(rf"[1-9](\.[0-9]{{1,14}})?[eE]-0?{_naturals(places + 1, 99)}")
     bounded = _integers(shape) + ([] if shape.integer else _floats(shape, exponents=not shape.step))
-
-    def terminal(grammar: Lark) -> str | None:
-        if not (digits := remainders.write(grammar)) or not bounded:
-            return None
-        return grammar.terminal(f"/{'|'.join(bounded)}/ & (/-?/ ((({digits}) & /{'|'.join(exact)}/){tiny}))")
-
-    start = terminal(trial := Lark())
-    return [] if not start or matches_nothing(trial.text(start, set())) else [str(terminal(lark))]
+    if (digits := remainders.expression()) is tree.NOTHING:
+        return []
+    return _spelled(bounded, tree.concat([Regex("-?"), tree.choice([Both((digits, Regex("|".join(exact)))), tiny])]))
 
 
-def _listed(shape: Number, step: Fraction, count: int, lark: Lark) -> list[str]:
+def _listed(shape: Number, step: Fraction, count: int) -> list[Node]:
     first = Fraction(repr(shape.low[0])) // step
     steps = [(first + i) * step for i in range(count + 3)]
     values = [int(value) if value.denominator == 1 else float(value) for value in steps]
     zeros = {int: "" if shape.integer else r"(\.0+)?", float: "0*"}
     options = [f"{Decimal(repr(v)):f}".replace(".", r"\.") + zeros[type(v)] for v in values if shape.accepts(v)]
-    return [lark.terminal(f"/{'|'.join(options)}/")] if options else []
+    return _spelled(options)
 
 
-def number_symbols(shape: Number, lark: Lark, gaps: list[Gap]) -> list[str]:
+def number_symbols(shape: Number, new_rule: _NewRule, unenforced: list[Unenforced]) -> list[Node]:
     """Symbols that together spell the numbers of `shape`."""
     step = shape.step
     width = (float(shape.high[0]) - float(shape.low[0])) / step if step else math.inf
     if step and width <= _FEW and (step != 1 or shape.off_steps):
-        return _listed(shape, step, int(width), lark)
+        return _listed(shape, step, int(width))
     fraction = step and _fraction_of(step)
     by_engine = not (fraction or shape.off_steps or shape.quote)  # which makes a rule, where a quote needs terminals
-    if step and by_engine and (symbols := _engine_multiples(shape, step, lark)) is not None:
+    if step and by_engine and (symbols := _engine_multiples(shape, step, new_rule)) is not None:
         return symbols
     if shape.off_steps or (step and not fraction):
-        if (symbols := _by_remainder(shape, lark)) is not None:
+        if (symbols := _by_remainder(shape)) is not None:
             return symbols
         if step and width <= _MAX_LISTED:
-            return _listed(shape, step, int(width), lark)
+            return _listed(shape, step, int(width))
         reason = "its value has too many digits for so wide a range. Set a minimum and a maximum closer together"
-        gaps += [Gap(where, reason) for _, where in shape.off_steps or [(step, shape.step_where)]]
+        unenforced += [Unenforced(where, reason) for _, where in shape.off_steps or [(step, shape.step_where)]]
         whole = Fraction(1) if shape.integer else None
-        return number_symbols(replace(shape, off_steps=(), step=step if shape.off_steps else whole), lark, gaps)
+        return number_symbols(
+            replace(shape, off_steps=(), step=step if shape.off_steps else whole), new_rule, unenforced
+        )
     if shape.integer:
-        return _spelled(_integers(shape), None, lark)
+        return _spelled(_integers(shape))
     if fraction:
-        return _spelled(_integers(shape), None, lark) + _spelled(_floats(shape, exponents=False), fraction, lark)
+        return _spelled(_integers(shape)) + _spelled(_floats(shape, exponents=False), Regex(fraction))
     if (shape.low, shape.high) == (Number.low, Number.high):
-        return [lark.terminal(_ANY)]
-    return _spelled(_integers(shape) + _floats(shape, exponents=True), None, lark)
+        return _spelled([_ANY])
+    return _spelled(_integers(shape) + _floats(shape, exponents=True))
 
 
-def _spelled(options: list[str], spelling: str | None, lark: Lark) -> list[str]:
+def _spelled(options: list[str], spelling: Node | None = None) -> list[Node]:
+    """A terminal for the numbers that match one of `options`, and `spelling` too, if there are any."""
     if not options:
         return []
-    body = f"/{'|'.join(options)}/"
     if spelling is None:
-        return [lark.terminal(body)]
-    body += f" & /{spelling}/"
-    return [] if matches_nothing(f"start: T\nT: {body}") else [lark.terminal(body)]
+        return [Terminal(Regex("|".join(options)))]
+    body = Both((Regex("|".join(options)), spelling))
+    return [] if matches_nothing(body) else [Terminal(body)]

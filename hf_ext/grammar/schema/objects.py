@@ -4,12 +4,12 @@ import dataclasses
 import math
 
 from hf_ext.grammar.schema.any_order import in_any_order
+from hf_ext.grammar.schema.builder import Option
+from hf_ext.grammar.schema.cases import TooManyCases
 from hf_ext.grammar.schema.declared_order import in_declared_order
-from hf_ext.grammar.schema.lark import Option
 from hf_ext.grammar.schema.layout import Layout
-from hf_ext.grammar.schema.limits import TooManyCases
-from hf_ext.grammar.schema.members import MemberWriter
-from hf_ext.grammar.schema.shapes import Gap, Object
+from hf_ext.grammar.schema.members import MemberBuilder
+from hf_ext.grammar.schema.shapes import Object, Unenforced
 
 
 def object_options(shape: Object, layout: Layout) -> list[Option]:
@@ -25,15 +25,15 @@ def object_options(shape: Object, layout: Layout) -> list[Option]:
             places, simpler = [members.where for members in shape.every], dataclasses.replace(shape, every=())
         else:
             raise
-        layout.writer.gaps += [Gap(where, error.reason) for where in places if where]
+        layout.builder.unenforced += [Unenforced(where, error.reason) for where in places if where]
         return object_options(simpler, layout)
 
 
 def _exactly(shape: Object, layout: Layout) -> list[Option]:
-    members, any_order = MemberWriter(shape, layout), layout.writer.notation.any_order
+    members, any_order = MemberBuilder(shape, layout), layout.builder.style.any_order
     if scarce := members.scarce_keys():
         # Once they have names, the grammar knows which are left. They have no declared order to keep.
         shape = dataclasses.replace(shape, named=(*shape.named, *((key, ()) for key in scarce)))
-        members, any_order = MemberWriter(shape, layout), any_order or not shape.orders[0]
-    has_one_order = len(members.nodes) + bool(members.cells) <= 1
+        members, any_order = MemberBuilder(shape, layout), any_order or not shape.orders[0]
+    has_one_order = len(members.values) + bool(members.cells) <= 1
     return in_any_order(members) if any_order and not has_one_order else in_declared_order(members)

@@ -8,7 +8,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from hf_ext.grammar.errors import GrammarError
 from hf_ext.grammar.schema import formats
-from hf_ext.grammar.schema.engines import ENGINE_KEYWORD
+from hf_ext.grammar.schema.patterns import DIALECT_KEYWORD
 
 Json = dict[str, Any]
 
@@ -41,16 +41,16 @@ class _Generator(GenerateJsonSchema):
         found, pattern = super().str_schema(schema), schema.get("pattern")
         if isinstance(pattern, re.Pattern):
             flags = "".join(letter for letter, flag in _FLAGS.items() if pattern.flags & flag)
-            found |= {"pattern": f"(?{flags})" * bool(flags) + pattern.pattern, ENGINE_KEYWORD: "python-re"}
+            found |= {"pattern": f"(?{flags})" * bool(flags) + pattern.pattern, DIALECT_KEYWORD: "python-re"}
         elif pattern is not None:
-            found[ENGINE_KEYWORD] = schema.get("regex_engine") or self._config.regex_engine
+            found[DIALECT_KEYWORD] = schema.get("regex_engine") or self._config.regex_engine
         return found
 
     def dict_schema(self, schema: Any) -> Json:
         found = super().dict_schema(schema)
         keys = self.resolve_ref_schema(self.generate_inner(schema["keys_schema"])) if "keys_schema" in schema else {}
         if "patternProperties" in found:
-            found |= {"additionalProperties": False, ENGINE_KEYWORD: keys.get(ENGINE_KEYWORD, "ecma-262")}
+            found |= {"additionalProperties": False, DIALECT_KEYWORD: keys.get(DIALECT_KEYWORD, "ecma-262")}
         if "enum" in keys or "const" in keys:  # JSON keys are strings, whatever they stand for
             found["propertyNames"] = {"enum": [str(key) for key in keys.get("enum", [keys.get("const")])]}
         elif keys.get("type") in _KEYS:

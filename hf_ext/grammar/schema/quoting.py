@@ -1,30 +1,29 @@
 """Strings that must be spans of a source text, and numbers that must stand in it.
 
-A schema is translated once, with terminals for them that match any text. `bind` redefines those for one source.
+A schema is translated once, with a `Slot` for each. The slots are filled when the grammar is given a source.
 """
 
 import enum
+import functools
 import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Annotated, Any, NamedTuple, TypeVar
 
-from hf_ext.grammar import matchers
+from hf_ext.grammar import matchers, tree
 from hf_ext.grammar.errors import GrammarError
-from hf_ext.grammar.schema.notation import BARE_KEY, JSON_QUOTES, PYTHON_QUOTES, Quotes
-from hf_ext.grammar.schema.places import PLACES, SOURCE
 from hf_ext.grammar.schema.shapes import Number, String
 from hf_ext.grammar.schema.strings import string_body
+from hf_ext.grammar.style import BARE_KEY, Quotes
+from hf_ext.grammar.tree import Both, Directive, Node, Regex, Slot
 from hf_ext.sources import Source
 from hf_ext.sources.numerals import find_numerals
 from hf_ext.sources.words import chunks
 
 MAX_SOURCE = 500_000  # characters
-NUMERAL = "SPAN_NUMERAL"
 
 _T = TypeVar("_T")
-_ESCAPING = {"JSON": JSON_QUOTES, "DOUBLE": PYTHON_QUOTES[0], "SINGLE": PYTHON_QUOTES[1], "RAW": BARE_KEY}
 
 
 class _Spacing(enum.Enum):
@@ -33,11 +32,6 @@ class _Spacing(enum.Enum):
     COLLAPSED = r"\s+"  # a space for each run
     KEPT_LENGTH = r"\s"
     EXACT = "(?!)"  # under a pattern, which also says better than we can which part of a date or a code is wanted
-
-
-_DEFINITION = re.compile(
-    rf"^(\w*(SPAN_({'|'.join(_ESCAPING)})_({'|'.join(_Spacing.__members__)})|{NUMERAL})): .*$", re.MULTILINE
-)
 
 
 class _QuoteMarker:
@@ -88,13 +82,19 @@ class QuoteTerminal(NamedTuple):
     distinct: int = 1  # how many different spans are needed
 
 
-def span_name(shape: String, quotes: Quotes) -> str:
-    ways = (name for name, way in _ESCAPING.items() if (way.escapes, way.closer) == (quotes.escapes, quotes.closer))
+def span_slot(shape: String, quotes: Quotes) -> Slot:
     if shape.matches or shape.excluded:
         spacing = _Spacing.EXACT
     else:
         spacing = _Spacing.KEPT_LENGTH if shape.most < math.inf else _Spacing.COLLAPSED
-    return f"SPAN_{next(ways, 'RAW')}_{spacing.name}"
+    escaping = BARE_KEY if quotes.escapes == "none" else Quotes(quotes.closer, quotes.closer, quotes.escapes)
+    return _span_slot(escaping, spacing)
+
+
+@functools.cache
+def _span_slot(escaping: Quotes, spacing: _Spacing) -> Slot:
+    """All the quotes that are written alike share one automaton, which is slow to build."""
+    return Slot(functools.partial(_spans, quotes=escaping, spacing=spacing))
 
 
 def check_source(source: object) -> str:
@@ -112,41 +112,29 @@ def check_source(source: object) -> str:
     return source
 
 
-def bind(lark: str, source: str) -> str:
-    """`lark` with its spans and quoted numbers narrowed to those of `source`."""
-    defined: dict[str, str] = {}  # several tools' grammars share one automaton, which is slow to build
-
-    def define(found: re.Match[str]) -> str:
-        name, kind, escaping, spacing = found.groups()
-        if defined.setdefault(kind, name) != name:
-            return f"{name}: {defined[kind]}"
-        body = _numbers(source) if kind == NUMERAL else _spans(source, _ESCAPING[escaping], _Spacing[spacing])
-        return f"{name}: {body}"
-
-    bound = _DEFINITION.sub(define, lark)
-    return f"{bound}\n{SOURCE}{json.dumps(source)}" if defined and PLACES in lark else bound
-
-
-def _spans(source: str, quotes: Quotes, spacing: _Spacing) -> str:
+def _spans(source: str, quotes: Quotes, spacing: _Spacing) -> Node:
     automata = []
     for text in dict.fromkeys([source, re.sub(spacing.value, " ", source)]):
         parts = chunks(text, split_codes=spacing is _Spacing.EXACT)
         escaped = {part: quotes.escape(part) for part in set(parts)}
-        automata.append(f"%regex {json.dumps({'substring_chunks': [escaped[part] for part in parts]})}")
+        automata.append(Directive("regex", json.dumps({"substring_chunks": [escaped[part] for part in parts]})))
     visible, anything = r"[^\s\x1c-\x1f]", "(?s:.)"
     if quotes.escapes != "none":
         visible, anything = r'([^\s\\]|\\["\x27\\b]|\\u00(0[^b]|1[^c-f]))', r"([^\\]|\\.)"
-    return f"({' | '.join(automata)}) & /{visible}({anything}*{visible})?/"
+    return Both((tree.choice(automata), Regex(f"{visible}({anything}*{visible})?")))
 
 
-def _numbers(source: str) -> str:
+def _numbers(source: str) -> Node:
     """Each may end in zeros, up to two places or as many as the source gives it."""
     spellings = set()
     for value in {str(value): value for numeral in find_numerals(source) for value in numeral.readings}.values():
         whole, _, places = f"{value:f}".partition(".")
         zeros = max(2, len(places)) - len(kept := places.rstrip("0"))
         spellings.add(rf"{whole}\.{kept}0{{0,{zeros}}}" if kept else rf"{whole}(\.0{{1,{zeros}}})?")
-    return f"/{'|'.join(sorted(spellings))}/" if spellings else r"/[^\s\S]/"
+    return Regex("|".join(sorted(spellings))) if spellings else tree.NOTHING
+
+
+NUMERAL = Slot(_numbers)
 
 
 def unquotable(terminals: Iterable[QuoteTerminal], text: str) -> frozenset[QuoteTerminal]:
@@ -163,12 +151,11 @@ def _has_span(terminal: QuoteTerminal, source: Source) -> bool:
         return False
     if distinct == 1 and shape.accepts(first := chunks(source.text.strip()[:1000])[0]) and quotes.spell(first):
         return True
-    name = span_name(shape, quotes)
-    lark = bind(f"start: T\nT: {string_body(shape, [], quotes, name)}\n{name}: ANY", source.text)
+    body = string_body(shape, [], quotes, span_slot(shape, quotes)) or tree.NOTHING
     try:
         if distinct > 1:
-            return matchers.few_texts(lark, distinct) is None
-        return not matchers.matches_nothing.__wrapped__(lark)  # too large to keep in its cache
+            return matchers.few_texts(body, distinct, source.text) is None
+        return not matchers.matches_nothing(body, source.text)
     except GrammarError as error:
         raise GrammarError(
             f"The quote at {shape.quote} is too complex to search this source for ({error}). Simplify its pattern."

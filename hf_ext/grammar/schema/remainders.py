@@ -1,6 +1,6 @@
-"""A terminal for the numbers that are multiples of one step and of none of some others.
+"""An expression for the numbers that are multiples of one step and of none of some others.
 
-Digits are bounded, so the automaton that keeps the remainder has no cycles, and each of its states can be a terminal.
+Digits are bounded, so the automaton that keeps the remainder has no cycles, and each of its states can be a node.
 """
 
 import functools
@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from hf_ext.grammar.schema.lark import Lark
-from hf_ext.grammar.schema.limits import TooManyCases
+from hf_ext.grammar import tree
+from hf_ext.grammar.schema.cases import TooManyCases
+from hf_ext.grammar.tree import Node, Regex, Text
 
 FLOAT_DIGITS = 15  # a float keeps this many decimal digits
 _MAX_VISITS = 40_000
@@ -49,17 +50,17 @@ class Remainders:
         self._whole, self._fraction = functools.cache(self._after_whole), functools.cache(self._after_fraction)
         self._start = self._whole(0, 0)
 
-    def write(self, lark: Lark) -> str | None:
-        """Returns a definition, or None if there are no such numbers."""
-        names: list[str] = []
-        for moves, may_end in self._states:
-            options = [f"/{text}/" + ("" if after is None else f" {names[after]}") for text, after in moves]
-            names.append(lark.terminal(" | ".join([*options, *['""'] * may_end])))
+    def expression(self) -> Node:
         if self._start is None:
-            return None
+            return tree.NOTHING
+        rests: list[Node] = []
+        for moves, may_end in self._states:
+            options = [tree.concat([Regex(text), tree.EMPTY if to is None else rests[to]]) for text, to in moves]
+            rests.append(tree.choice([*options, tree.EMPTY] if may_end else options))
         if not self._zeros:
-            return names[self._start]
-        return rf'({names[self._start]} "{"0" * self._zeros}" | "0")' + ("" if self._integer else r" /(\.0+)?/")
+            return rests[self._start]
+        whole = tree.choice([tree.concat([rests[self._start], Text("0" * self._zeros)]), Text("0")])
+        return whole if self._integer else tree.concat([whole, Regex(r"(\.0+)?")])
 
     def _fits(self, scaled: int) -> bool:
         return scaled % (self._step or 1) == 0 and all(scaled % off for off in self._offs)

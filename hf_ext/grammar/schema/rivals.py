@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hf_ext.grammar.schema.shapes import Node, Object, Shape, Union, Values, identity
+from hf_ext.grammar.schema.shapes import Claims, Object, Shape, Union, Values, identity
 
 
-def rivals(branches: list[Union], listed: Callable[[Node], list[Any] | None]) -> Iterator[list[int]]:
+def rivals(branches: list[Union], listed: Callable[[Claims], list[Any] | None]) -> Iterator[list[int]]:
     """For each branch, the others that it is not told apart from by type, by value or by one required key."""
     objects = (shape for branch in branches for shape in branch.get("object", ()) if isinstance(shape, Object))
     tags = (key for shape in objects for key in shape.required if len(listed(shape.member(key)) or ()) == 1)

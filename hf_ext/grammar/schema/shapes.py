@@ -15,43 +15,43 @@ from typing import Any, NamedTuple, TypeVar
 
 from hf_ext.grammar.schema.formats import has_format
 from hf_ext.grammar.schema.patterns import Pattern
-from hf_ext.grammar.schema.rules import Rule, Schema
+from hf_ext.grammar.schema.subschemas import Schema, Subschema
 from hf_ext.grammar.schema.validation import exact, is_valid
 
 T = TypeVar("T")
 
 Claim = tuple[Schema, bool]  # a value fits this schema, or with False, does not
-Node = tuple[Claim, ...]  # all of these claims
-NOTHING: Node = ((False, True),)
+Claims = tuple[Claim, ...]  # all of these claims
+NO_VALUE: Claims = ((False, True),)
 
 
-def node_of(schema: Schema, fits: bool = True) -> Node:
-    while isinstance(schema, Rule) and len(schema) == 1 and len(schema.get("allOf", ())) == 1:
+def claims_of(schema: Schema, fits: bool = True) -> Claims:
+    while isinstance(schema, Subschema) and len(schema) == 1 and len(schema.get("allOf", ())) == 1:
         schema = schema["allOf"][0]  # every reference to a definition shares its grammar
-    if isinstance(schema, Rule) and schema:
+    if isinstance(schema, Subschema) and schema:
         return ((schema, fits),)
-    return () if (schema is not False) == fits else NOTHING
+    return () if (schema is not False) == fits else NO_VALUE
 
 
 def joined(first: tuple[T, ...], second: tuple[T, ...]) -> tuple[T, ...]:
     return tuple(dict.fromkeys(first + second)) if first and second else first or second
 
 
-def both(first: Node, second: Node) -> Node:
-    node = joined(first, second)
-    if len(node) > 1 and (NOTHING[0] in node or len(dict(node)) < len(node)):
-        return NOTHING
-    return node
+def both(first: Claims, second: Claims) -> Claims:
+    claims = joined(first, second)
+    if len(claims) > 1 and (NO_VALUE[0] in claims or len(dict(claims)) < len(claims)):
+        return NO_VALUE
+    return claims
 
 
-class OtherKeys(Rule):
+class OtherKeys(Subschema):
     """The keys that are none of `names` and match none of `patterns`."""
 
     def __init__(self, pointer: str, names: Iterable[str], patterns: Iterable[Pattern]) -> None:
         self.names, self.patterns = frozenset(names), tuple(patterns)
-        known = [Rule(pointer, {"enum": sorted(self.names)})]
-        known += [Rule(f"{pointer}/patternProperties", {"pattern": pattern}) for pattern in self.patterns]
-        super().__init__(pointer, {"not": Rule(pointer, {"anyOf": known})})
+        known = [Subschema(pointer, {"enum": sorted(self.names)})]
+        known += [Subschema(f"{pointer}/patternProperties", {"pattern": pattern}) for pattern in self.patterns]
+        super().__init__(pointer, {"not": Subschema(pointer, {"anyOf": known})})
 
 
 def holds(claim: Claim, value: Any) -> bool:
@@ -63,11 +63,11 @@ def holds(claim: Claim, value: Any) -> bool:
     return is_valid(schema, value) == fits
 
 
-def _all_hold(node: Node, value: Any) -> bool:
-    return all(holds(claim, value) for claim in node)
+def _all_hold(claims: Claims, value: Any) -> bool:
+    return all(holds(claim, value) for claim in claims)
 
 
-class Gap(NamedTuple):
+class Unenforced(NamedTuple):
     """A keyword that the grammar does not enforce."""
 
     where: str
@@ -76,7 +76,7 @@ class Gap(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
-    gaps: tuple[Gap, ...] = ()
+    unenforced: tuple[Unenforced, ...] = ()
 
     def meet(self, other: Any) -> "Shape | None":
         """The values in both, or None if there are plainly none."""
@@ -116,10 +116,12 @@ class Values(Shape):
 
     def meet(self, other: Shape) -> "Values | None":
         texts = tuple(text for text, value in zip(self.texts, self.values, strict=True) if other.accepts(value))
-        gaps = joined(self.gaps, other.gaps)
+        unenforced = joined(self.unenforced, other.unenforced)
         if isinstance(other, String | Number) and other.quote:
-            gaps = joined(gaps, (Gap(other.quote, "a quote cannot also be one of an enum's values"),))
-        return Values(gaps, texts) if texts else None
+            unenforced = joined(
+                unenforced, (Unenforced(other.quote, "a quote cannot also be one of an enum's values"),)
+            )
+        return Values(unenforced, texts) if texts else None
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,7 @@ class Number(Shape):
             return None
         where = self.step_where or other.step_where
         integer, quote = self.integer or other.integer, self.quote or other.quote
-        return Number(joined(self.gaps, other.gaps), low, high, integer, step, where, off_steps, quote)
+        return Number(joined(self.unenforced, other.unenforced), low, high, integer, step, where, off_steps, quote)
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,7 @@ class Sized(Shape):
 
     def _meet(self, other: "Sized", **fields: Any) -> Any:
         least, most = max(self.least, other.least), min(self.most, other.most)
-        return type(self)(joined(self.gaps, other.gaps), least, most, **fields) if least <= most else None
+        return type(self)(joined(self.unenforced, other.unenforced), least, most, **fields) if least <= most else None
 
 
 class Match(NamedTuple):
@@ -205,12 +207,12 @@ class Count(NamedTuple):
 
 @dataclass(frozen=True)
 class Array(Sized):
-    prefix: tuple[Node, ...] = ()
-    rest: Node = ()
+    prefix: tuple[Claims, ...] = ()
+    rest: Claims = ()
     counts: tuple[Count, ...] = ()
     unique: tuple[tuple[bool, str], ...] = ()  # (False, where) asks for a repeated item
 
-    def item(self, index: int) -> Node:
+    def item(self, index: int) -> Claims:
         return self.prefix[index] if index < len(self.prefix) else self.rest
 
     def accepts(self, value: Any) -> bool:
@@ -238,13 +240,13 @@ class Members(NamedTuple):
     """The members whose key fits `keys`, and what is claimed of their values."""
 
     keys: Claim
-    value: Node
+    value: Claims
     where: str
 
 
 @dataclass(frozen=True)
 class Object(Sized):
-    named: tuple[tuple[str, Node], ...] = ()
+    named: tuple[tuple[str, Claims], ...] = ()
     required: tuple[str, ...] = ()
     every: tuple[Members, ...] = ()
     some: tuple[Members, ...] = ()  # at least one such member exists
@@ -255,15 +257,15 @@ class Object(Sized):
     implies_where: str = dataclasses.field(default="", compare=False)
 
     @functools.cached_property
-    def _named(self) -> dict[str, Node]:
+    def _named(self) -> dict[str, Claims]:
         return dict(self.named)
 
-    def member(self, key: str) -> Node:
-        node = self._named.get(key, ())
+    def member(self, key: str) -> Claims:
+        claims = self._named.get(key, ())
         for members in self.every:
             if holds(members.keys, key):
-                node = both(node, members.value)
-        return node
+                claims = both(claims, members.value)
+        return claims
 
     def accepts(self, value: Any) -> bool:
         return (
@@ -271,15 +273,15 @@ class Object(Sized):
             and all(key in value for key in self.required)
             and all(needed in value for key, needed in self.implies if key in value)
             and all(_all_hold(self.member(key), inner) for key, inner in value.items())
-            and all(any(holds(keys, k) and _all_hold(node, value[k]) for k in value) for keys, node, _ in self.some)
+            and all(any(holds(keys, k) and _all_hold(claims, value[k]) for k in value) for keys, claims, _ in self.some)
         )
 
     def meet(self, other: "Object") -> "Object | None":
         named = dict(self.named)
-        for key, node in other.named:
-            named[key] = both(named.get(key, ()), node)
+        for key, claims in other.named:
+            named[key] = both(named.get(key, ()), claims)
         required = joined(self.required, other.required)
-        if len(required) > min(self.most, other.most) or any(named.get(key) == NOTHING for key in required):
+        if len(required) > min(self.most, other.most) or any(named.get(key) == NO_VALUE for key in required):
             return None
         return self._meet(
             other,

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hf_ext.grammar.schema.keywords import kind_of
-from hf_ext.grammar.schema.limits import StepCounter
 from hf_ext.grammar.schema.logic import Logic
 from hf_ext.grammar.schema.references import child_pointer
-from hf_ext.grammar.schema.rules import Schema
-from hf_ext.grammar.schema.shapes import Array, Node, Number, Object, Shape, String, node_of
+from hf_ext.grammar.schema.shapes import Array, Claims, Number, Object, Shape, String, claims_of
+from hf_ext.grammar.schema.subschemas import Schema
 from hf_ext.sources import Source, Stretch
 
 Spans = dict[str, tuple[int, int]]  # by JSON pointer
@@ -32,17 +31,17 @@ def pointer_of(path: Path) -> str:
 
 def find_spans(root: Schema, value: Any, text: str) -> dict[Path, Stretch]:
     """Raises `ValueError` if a value that has to be a quote is not in `text`."""
-    logic, source, missing = Logic(StepCounter()), Source(text), []
-    known: dict[tuple[Node, Path], list[Mentioned] | None] = {}
+    logic, source, missing = Logic(), Source(text), []
+    known: dict[tuple[Claims, Path], list[Mentioned] | None] = {}
 
-    def quotes(node: Node, value: Any, path: Path) -> list[Mentioned] | None:
+    def quotes(claims: Claims, value: Any, path: Path) -> list[Mentioned] | None:
         """Where the schema leaves a choice, the reading with the most quotes."""
-        if (node, path) not in known:
-            shapes = logic.union(node).get(kind_of(value), ())
+        if (claims, path) not in known:
+            shapes = logic.union(claims).get(kind_of(value), ())
             fitting = [shape for shape in shapes if len(shapes) == 1 or shape.accepts(value)]
             readings = [found for shape in fitting if (found := in_shape(shape, value, path)) is not None]
-            known[node, path] = max(readings, key=len, default=None if fitting else [])
-        return known[node, path]
+            known[claims, path] = max(readings, key=len, default=None if fitting else [])
+        return known[claims, path]
 
     def in_shape(shape: Shape, value: Any, path: Path) -> list[Mentioned] | None:
         if isinstance(shape, String | Number) and shape.quote:
@@ -51,15 +50,15 @@ def find_spans(root: Schema, value: Any, text: str) -> dict[Path, Stretch]:
             return [Mentioned(path, mentions)] if mentions else None
         if not isinstance(shape, Array | Object):
             return []
-        node_at: Callable[[Any], Node] = shape.item if isinstance(shape, Array) else shape.member
+        claims_at: Callable[[Any], Claims] = shape.item if isinstance(shape, Array) else shape.member
         found: list[Mentioned] = []
         for key, part in enumerate(value) if isinstance(value, list) else value.items():
-            if (inner := quotes(node_at(key), part, (*path, key))) is None:
+            if (inner := quotes(claims_at(key), part, (*path, key))) is None:
                 return None
             found += inner
         return found
 
-    if (found := quotes(node_of(root), value, ())) is None:
+    if (found := quotes(claims_of(root), value, ())) is None:
         raise ValueError(f"the quote at {pointer_of(missing[-1])!r} is not in the source")
     return place_quotes(found, text)
 

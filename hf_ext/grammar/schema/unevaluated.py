@@ -3,9 +3,9 @@
 import itertools
 from typing import NamedTuple
 
-from hf_ext.grammar.schema.limits import limit_cases
+from hf_ext.grammar.schema.cases import limit_cases
 from hf_ext.grammar.schema.patterns import Pattern
-from hf_ext.grammar.schema.rules import Rule, Schema
+from hf_ext.grammar.schema.subschemas import Schema, Subschema
 
 
 class _Case(NamedTuple):
@@ -29,28 +29,28 @@ class _Case(NamedTuple):
         )
 
 
-def restate(rule: Rule, keyword: str) -> Rule:
-    """A rule that agrees with `rule[keyword]` on every value that passes the rest of `rule`.
+def restate(subschema: Subschema, keyword: str) -> Subschema:
+    """A subschema that agrees with `subschema[keyword]` on every value that passes the rest of `subschema`.
 
     Evaluating more only helps a value, so a case need not rule out the branches that it leaves out.
     """
     options = []
-    for case in _cases(rule, keyword, outermost=True):
+    for case in _cases(subschema, keyword, outermost=True):
         if case.everything:
             keywords = {}
         elif keyword == "unevaluatedProperties":
             keywords = {
                 "properties": dict.fromkeys(case.names, True),
                 "patternProperties": dict.fromkeys(case.patterns, True),
-                "additionalProperties": rule[keyword],
+                "additionalProperties": subschema[keyword],
             }
         else:
-            rest = Rule(rule.pointer, {"anyOf": [rule[keyword], *case.contained]})
+            rest = Subschema(subschema.pointer, {"anyOf": [subschema[keyword], *case.contained]})
             keywords = {"prefixItems": [True] * case.prefix, "items": rest}
-        option = Rule(rule.pointer, {"allOf": list(case.given), **keywords})
+        option = Subschema(subschema.pointer, {"allOf": list(case.given), **keywords})
         option.spelled = dict.fromkeys(keywords, keyword)
         options.append(option)
-    restated = Rule(rule.pointer, {"anyOf": options})
+    restated = Subschema(subschema.pointer, {"anyOf": options})
     restated.spelled = {"anyOf": keyword}
     return restated
 
@@ -74,10 +74,10 @@ def _cases(schema: Schema, keyword: str, *, outermost: bool = False) -> list[_Ca
     choices += [[_Case(), *given(inner, inner)] for inner in schema.get("anyOf", ())]
     choices.append([_Case(), *(case for inner in schema.get("oneOf", ()) for case in given(inner, inner))])
     for key, inner in schema.get("dependentSchemas", {}).items():
-        choices.append([_Case(), *given(Rule(schema.pointer, {"required": [key]}), inner)])
+        choices.append([_Case(), *given(Subschema(schema.pointer, {"required": [key]}), inner)])
     if "if" in schema:
-        passed = Rule(schema.pointer, {"allOf": [schema["if"], schema.get("then", True)]})
-        failed = Rule(schema.pointer, {"not": schema["if"]})
+        passed = Subschema(schema.pointer, {"allOf": [schema["if"], schema.get("then", True)]})
+        failed = Subschema(schema.pointer, {"not": schema["if"]})
         choices.append([_Case(), *given(schema["if"], passed), *given(failed, schema.get("else", True))])
     cases = [own]
     for choice in choices:

@@ -11,7 +11,7 @@ from jsonschema import ValidationError
 
 from hf_ext.grammar.schema.formats import has_format
 from hf_ext.grammar.schema.patterns import Pattern
-from hf_ext.grammar.schema.rules import Rule, Schema
+from hf_ext.grammar.schema.subschemas import Schema, Subschema
 
 Errors = Iterator[ValidationError]
 
@@ -21,32 +21,34 @@ def exact(number: float) -> Fraction:
     return Fraction(repr(number))
 
 
-def _multiple_of(validator: Any, step: float, value: Any, rule: Rule) -> Errors:
+def _multiple_of(validator: Any, step: float, value: Any, subschema: Subschema) -> Errors:
     if validator.is_type(value, "number") and exact(value) % exact(step):
         yield ValidationError(f"{value!r} is not a multiple of {step!r}")
 
 
-def _format(validator: Any, name: str, value: Any, rule: Rule) -> Errors:
+def _format(validator: Any, name: str, value: Any, subschema: Subschema) -> Errors:
     if isinstance(value, str) and not has_format(value, name):
         yield ValidationError(f"{value!r} is not a valid {name}")
 
 
 # jsonschema's own three pattern keywords match with no time limit.
-def _pattern(validator: Any, pattern: Pattern, value: Any, rule: Rule) -> Errors:
+def _pattern(validator: Any, pattern: Pattern, value: Any, subschema: Subschema) -> Errors:
     if isinstance(value, str) and not pattern.matches(value):
         yield ValidationError(f"{value!r} does not match {pattern.source!r}")
 
 
-def _pattern_properties(validator: Any, schemas: dict[Pattern, Schema], value: Any, rule: Rule) -> Errors:
+def _pattern_properties(validator: Any, schemas: dict[Pattern, Schema], value: Any, subschema: Subschema) -> Errors:
     for key in value if isinstance(value, dict) else ():
         for pattern, schema in schemas.items():
             if pattern.matches(key):
                 yield from validator.descend(value[key], schema, path=key)
 
 
-def _additional_properties(validator: Any, schema: Schema, value: Any, rule: Rule) -> Errors:
+def _additional_properties(validator: Any, schema: Schema, value: Any, subschema: Subschema) -> Errors:
     for key in value if isinstance(value, dict) else ():
-        if key in rule.get("properties", ()) or any(known.matches(key) for known in rule.get("patternProperties", ())):
+        if key in subschema.get("properties", ()) or any(
+            known.matches(key) for known in subschema.get("patternProperties", ())
+        ):
             continue
         if schema is False:
             yield ValidationError(f"the key {key!r} is not allowed")

@@ -5,6 +5,6 @@
 `lookahead` finds the dead ends, and `masks` works out which tokens must be taken from that matcher's mask.
 """
 
-from hf_ext.grammar.tracking.matcher import Matcher, TrackedMatcher, track
+from hf_ext.grammar.tracking.matcher import Matcher, TrackedMatcher, start_matcher
 
-__all__ = ["Matcher", "TrackedMatcher", "track"]
+__all__ = ["Matcher", "TrackedMatcher", "start_matcher"]

@@ -1,55 +1,25 @@
-"""Find the values in a reply that may hold tool calls. `tools.grammars` describes the syntax, in a comment."""
+"""Find the values in a reply that may hold tool calls."""
 
-import json
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
 from typing import Any
 
 import regex
 
-from hf_ext.grammar.schema.notation import BARE_KEY_PATTERN, Notation, Quotes
-from hf_ext.grammar.schema.places import Table
+from hf_ext.grammar.places import CallSyntax
+from hf_ext.grammar.style import BARE_KEY_PATTERN, Style
 from hf_ext.grammar.tracking.cursors import BareKey, Cursor, Risk, Step, Syntax, ValueStart, advance
-from hf_ext.grammar.tracking.positions import Position
+from hf_ext.grammar.tracking.positions import Position, root_position
 from hf_ext.grammar.tracking.values import Value
 
-CALLS = "//calls "
 _WINDOW = 1024  # bytes; no opening of a call is longer
 _KEY_START = re.compile(f"(?!/){BARE_KEY_PATTERN}".encode())
 
 
-@dataclass(frozen=True)
-class CallSyntax:
-    """Regular expressions for the text around values. Those with defaults are for arguments without brackets."""
-
-    strings: tuple[Quotes, ...]
-    tuples: bool
-    heads: dict[str, list[str]]  # what precedes arguments, and one byte more; with the prefixes of those tools' rules
-    answer_head: str  # the same for an answer, if it has a header
-    answer_first: bool  # whether the reply may begin with the answer
-    after_value: str = ""  # the rest of an argument, after a value in the notation
-    before_key: str = ""  # from the end of an argument, or the start of the first
-    key: str = ""
-    before_value: str = ""  # from the end of the key, for a value in the notation
-    bare_strings: tuple[tuple[str, str], ...] = ()  # the text before such a string, and what ends it, with `$key`
-
-    def comment(self) -> str:
-        return CALLS + json.dumps(asdict(self))
-
-
-def read_calls(lark: str) -> CallSyntax | None:
-    for line in lark.split("\n"):
-        if line.startswith(CALLS):
-            fields = json.loads(line.removeprefix(CALLS))
-            strings = tuple(Quotes(**quotes | {"followers": ()}) for quotes in fields["strings"])
-            return CallSyntax(**fields | {"strings": strings})
-    return None
-
-
-def reply_cursor(syntax: CallSyntax, tools: list[Table], answer: list[Table]) -> Cursor:
-    reply = _Reply(syntax, tools, answer)
-    if syntax.answer_first and answer:
+def reply_cursor(syntax: CallSyntax, source: str | None) -> Cursor:
+    """`source` is that of the quotes among the tools' arguments."""
+    reply = _Reply(syntax, source)
+    if syntax.answer_first and syntax.answer:
         return _Answer(reply.answer_start, _Text(reply, b""))
     return _Text(reply, b"")
 
@@ -63,24 +33,25 @@ class _Reply:
 
     risk, keeps = Risk.NONE, False
 
-    def __init__(self, syntax: CallSyntax, tools: list[Table], answer: list[Table]) -> None:
-        self.syntax = Syntax(Notation(strings=syntax.strings, tuples=syntax.tuples))
+    def __init__(self, syntax: CallSyntax, source: str | None) -> None:
+        self.syntax = Syntax(Style(strings=syntax.strings, tuples=syntax.tuples))
         self.has_brackets = not syntax.before_value
         self.before_key, self.before_value = _compiled(syntax.before_key), _compiled(syntax.before_value)
         self.before_next_key = _compiled(syntax.after_value + syntax.before_key)
         self.has_commas = "," in syntax.before_key
         self.key = re.compile(syntax.key.encode())
         self.bare_strings = [(_compiled(head), closer) for head, closer in syntax.bare_strings]
-        self.answer_start = ValueStart(Syntax(Notation()), self, Position.root(answer))
+        answer = root_position([syntax.answer] if syntax.answer else [], syntax.answer_source)
+        self.answer_start = ValueStart(Syntax(Style()), self, answer)
         self.starts: list[Cursor] = []
-        for prefixes in syntax.heads.values():
-            position = Position.root([table for table in tools if table.prefix in prefixes])
+        for _, tools in syntax.heads:
+            position = root_position(tools, source)
             if self.has_brackets:
                 self.starts.append(ValueStart(self.syntax, self, position))
             else:
                 self.starts.append(_BetweenArguments(_Arguments(self, position, frozenset()), self.before_key))
-        heads = list(syntax.heads)
-        if syntax.answer_head and answer:
+        heads = [head for head, _ in syntax.heads]
+        if syntax.answer_head and syntax.answer:
             heads.append(syntax.answer_head)
             self.starts.append(self.answer_start)
         # Matched backwards from the end of the text, which nearly always fails at its last byte.

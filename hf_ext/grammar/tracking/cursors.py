@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any, Protocol
 
-from hf_ext.grammar.schema.notation import Notation, Quotes
+from hf_ext.grammar.style import Quotes, Style
 from hf_ext.grammar.tracking.positions import Position
 from hf_ext.grammar.tracking.values import LONGEST_ESCAPE, Value, ValueSet, read_escape, read_word
 
@@ -86,12 +86,12 @@ class Holder(Protocol):
 
 
 class Syntax:
-    """A notation's quotation marks, by their first byte, and the brackets of its arrays."""
+    """A style's quotation marks, by their first byte, and the brackets of its arrays."""
 
-    def __init__(self, notation: Notation) -> None:
-        self.quotes = {quotes.opener.encode()[0]: _Quoting(quotes) for quotes in notation.strings}
-        self.array_openers, self.array_closers = (b"[(", b"])") if notation.tuples else (b"[", b"]")
-        self.is_json = notation.strings == Notation().strings
+    def __init__(self, style: Style) -> None:
+        self.quotes = {quotes.opener.encode()[0]: _Quoting(quotes) for quotes in style.strings}
+        self.array_openers, self.array_closers = (b"[(", b"])") if style.tuples else (b"[", b"]")
+        self.is_json = style.strings == Style().strings
         # The quick way to find repeats looks only at tokens with JSON's quotation mark.
         self.repeat_risk = Risk.REPEAT if self.is_json else Risk.DEAD_END
 

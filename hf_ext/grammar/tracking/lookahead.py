@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from llguidance import LLMatcher
 
-from hf_ext.grammar.schema.places import REPEAT_MARK
+from hf_ext.grammar.places import REPEAT_MARK
 from hf_ext.grammar.tracking.cursors import Cursor, Risk, advance
 
 MARK = REPEAT_MARK.encode()

@@ -1,18 +1,19 @@
 """llguidance's matcher with a cursor beside it. The pair takes a text only if it can be finished without a repeat."""
 
-import json
 from collections.abc import Sequence
 
 import numpy as np
 from llguidance import LLMatcher
 
-from hf_ext.grammar.schema.notation import Notation
-from hf_ext.grammar.schema.places import PLACES, read_places
-from hf_ext.grammar.tracking.calls import read_calls, reply_cursor
+from hf_ext.grammar.compiled import Compiled
+from hf_ext.grammar.matchers import new_matcher
+from hf_ext.grammar.places import CallSyntax
+from hf_ext.grammar.style import Style
+from hf_ext.grammar.tracking.calls import reply_cursor
 from hf_ext.grammar.tracking.cursors import Cursor, Risk, Syntax, ValueStart, WholeOutput, advance
 from hf_ext.grammar.tracking.lookahead import Lookahead
 from hf_ext.grammar.tracking.masks import TokenTables, banned_tokens
-from hf_ext.grammar.tracking.positions import Position
+from hf_ext.grammar.tracking.positions import root_position
 from hf_ext.tokens import Vocabulary
 
 _HEAD = 24  # tokens
@@ -121,17 +122,13 @@ class TrackedMatcher:
 Matcher = LLMatcher | TrackedMatcher
 
 
-def track(engine: LLMatcher, source: str, vocabulary: Vocabulary) -> Matcher:
-    """A fresh matcher of the serialised grammar `source`, with a tracker if that grammar needs one."""
-    if PLACES not in source:
+def start_matcher(grammar: Compiled, vocabulary: Vocabulary) -> Matcher:
+    """A fresh matcher, with a tracker if the grammar needs one."""
+    engine, tracked = new_matcher(vocabulary, grammar), grammar.tracked
+    if tracked is None:
         return engine
-    main, *embedded = (spec.get("lark_grammar", "") for spec in json.loads(source)["grammars"])
-    own, answer = read_places(main), [table for lark in embedded for table in read_places(lark)]
-    if not own and not answer:
-        return engine
-    if calls := read_calls(main):
-        cursor = reply_cursor(calls, own, answer)
+    if isinstance(tracked, CallSyntax):
+        cursor = reply_cursor(tracked, grammar.source)
     else:
-        cursor = ValueStart(Syntax(Notation()), WholeOutput(), Position.root(own))
-    has_marks = any(table.has_marks for table in (*own, *answer))
-    return TrackedMatcher(engine, cursor, vocabulary.derived(TokenTables), has_marks, [])
+        cursor = ValueStart(Syntax(Style()), WholeOutput(), root_position([tracked], grammar.source))
+    return TrackedMatcher(engine, cursor, vocabulary.derived(TokenTables), tracked.has_marks, [])

@@ -1,68 +1,75 @@
 """Where a cursor stands in a schema."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
-from hf_ext.grammar.schema.places import Table
+from hf_ext.grammar.places import ArrayRecord, ObjectRecord, Places, Record
 from hf_ext.grammar.tracking.values import Value
+from hf_ext.grammar.tree import Name
 from hf_ext.sources import Source
 
 
+def root_position(grammars: Sequence[Places], source: str | None) -> "Position":
+    """The position of a whole value that may follow any of these grammars, whose quotes are spans of `source`."""
+    records = {name: own for places in grammars for name, own in places.records.items()}
+    return _Positions(records, source).at(places.start for places in grammars)
+
+
+class _Positions:
+    """Makes each position once."""
+
+    def __init__(self, records: Mapping[Name, list[Record]], source: str | None) -> None:
+        self._records, self._source = records, source
+        self._known: dict[frozenset[Name], Position] = {}
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return Source(self._source or "")
+
+    def at(self, rules: Iterable[Name]) -> "Position":
+        names = frozenset(filter(self._records.__contains__, rules))
+        if names not in self._known:
+            self._known[names] = Position([record for name in names for record in self._records[name]], self)
+        return self._known[names]
+
+
 class Position:
-    """Every place of a grammar's table that one path into a value can lead to, whichever branches the value takes."""
+    """The records that one path into a value can lead to, whichever branches the value takes.
 
-    def __init__(self, tables: list[Table], names: frozenset[str], known: dict[frozenset[str], "Position"]) -> None:
-        self._tables, self._names, self._known = tables, names, known
-        self._places = places = [table.places[name] for name in names for table in tables if name in table.places]
-        self.unique = any(place.unique for place in places)
-        self.scarce_items = any(place.scarce_items for place in places)
-        self.scarce_keys = any(place.scarce_keys for place in places)
-        self._members: dict[bytes, tuple[Position, bool]] = {}
+    Keys or items are *scarce* if the earlier ones can use up every way to finish the next.
+    """
 
-    @classmethod
-    def root(cls, tables: list[Table]) -> "Position":
-        """The position of a whole value that may follow any of these grammars."""
-        return cls(tables, frozenset(table.start for table in tables), {})
+    def __init__(self, records: list[Record], positions: _Positions) -> None:
+        self._positions = positions
+        self._objects = objects = [record for record in records if isinstance(record, ObjectRecord)]
+        self._arrays = arrays = [record for record in records if isinstance(record, ArrayRecord)]
+        self.unique = any(array.needs_tracking for array in arrays)
+        self.scarce_items = any(array.needs_tracking and not array.takes_any_string for array in arrays)
+        self.scarce_keys = any(each.forgotten or (each.others and not each.takes_any_key) for each in objects)
+        self._named = {key.encode(errors="surrogatepass"): key for each in objects for key in each.named}
+        self._members: dict[str | None, tuple[Position, bool]] = {}
 
     def most_repeats(self, item: Value) -> int:
         """How often a unique array here may hold this item."""
-        if self._source is None or not isinstance(item, bytes | int | float):
+        if not any(array.by_mentions for array in self._arrays) or not isinstance(item, bytes | int | float):
             return 1
-        return len(self._source.mentions(item.decode(errors="replace") if isinstance(item, bytes) else item))
-
-    @functools.cached_property
-    def _source(self) -> Source | None:
-        places = ((table, table.places[name]) for name in self._names for table in self._tables if name in table.places)
-        return next((Source(table.source) for table, place in places if place.by_mentions), None)
+        return len(self._positions.source.mentions(item.decode(errors="replace") if isinstance(item, bytes) else item))
 
     @functools.cached_property
     def item(self) -> "Position":
-        return self._at(name for place in self._places for name in place.items)
+        return self._positions.at(name for array in self._arrays for name in array.children)
 
-    def member(self, key: bytes) -> tuple["Position", bool]:
+    def member(self, spelled: bytes) -> tuple["Position", bool]:
         """The position of a key's value, and whether only the tracker can keep that key from coming again."""
-        if key not in self._listed:
-            return self._other
-        if key not in self._members:
-            self._members[key] = self._member(key.decode(errors="surrogatepass"))
+        if (key := self._named.get(spelled)) not in self._members:  # None stands for every key without a name
+            rules: set[Name] = set()
+            is_tracked = False
+            for record in self._objects:
+                if key is not None and key in record.named:
+                    rules |= record.named[key]
+                    is_tracked |= key in record.forgotten
+                else:
+                    rules |= record.others
+                    is_tracked |= bool(record.others)
+            self._members[key] = self._positions.at(rules), is_tracked
         return self._members[key]
-
-    @functools.cached_property
-    def _listed(self) -> set[bytes]:
-        keys = (key for place in self._places for key in (*place.members, *place.exceptions))
-        return {key.encode(errors="surrogatepass") for key in keys}
-
-    @functools.cached_property
-    def _other(self) -> tuple["Position", bool]:
-        places = self._places
-        return self._at(name for place in places for name in place.others), any(place.tracks_keys for place in places)
-
-    def _member(self, key: str) -> tuple["Position", bool]:
-        position = self._at(name for place in self._places for name in place.members.get(key, place.others))
-        return position, any(place.tracks_keys != (key in place.exceptions) for place in self._places)
-
-    def _at(self, names: Iterable[str]) -> "Position":
-        names = frozenset(names)
-        if names not in self._known:
-            self._known[names] = Position(self._tables, names, self._known)
-        return self._known[names]

@@ -11,7 +11,7 @@ from support import small_tokenizer
 from hf_ext import Grammar
 from hf_ext.grammar.closing.narrowing import too_costly
 from hf_ext.grammar.closing.plan import Plan, Planner
-from hf_ext.grammar.grammar import source_of
+from hf_ext.grammar.grammar import compiled_of
 from hf_ext.grammar.state import Constraint, GrammarState, consume
 from hf_ext.tokens import vocabulary_of
 
@@ -36,7 +36,7 @@ NAME: /[a-z]+/
 
 def ending(grammar, written):
     vocabulary = vocabulary_of(small_tokenizer())
-    state = GrammarState(Constraint(vocabulary, source_of(grammar), False), None)
+    state = GrammarState(Constraint(vocabulary, compiled_of(grammar), False), None)
     assert consume(state.matcher, vocabulary, written.encode())
     return vocabulary.join(Planner(state).find(state, written.encode(), None, 100).answer).decode()
 
@@ -75,7 +75,7 @@ def test_a_key_that_leaves_no_room_to_end_is_forbidden(tokenizer, word, room):
     properties = {"Effect": {"const": "Deny"}, "Action": {"const": "*"}, "Ids": ids}
     grammar = Grammar.json({"type": "object", "properties": properties, "required": list(properties)}, key_order="any")
     vocabulary, written = vocabulary_of(tokenizer), b'{"Ids": [], "'
-    state = GrammarState(Constraint(vocabulary, source_of(grammar), False), None)
+    state = GrammarState(Constraint(vocabulary, compiled_of(grammar), False), None)
     assert consume(state.matcher, vocabulary, written)
     planner, plan = Planner(state), Plan(vocabulary, [], tokenizer.encode('Action": "*", "Effect": "Deny"}'))
     allowed = np.frombuffer(state.matcher.compute_logit_bias(), np.uint8)[: len(vocabulary)] > 0

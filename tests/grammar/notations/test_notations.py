@@ -11,7 +11,7 @@ from support import Prefer, Script, small_tokenizer, tiny_model
 
 from hf_ext import Grammar, GrammarError, GrammarLogitsProcessor, generate
 from hf_ext.grammar import matchers
-from hf_ext.grammar.grammar import source_of
+from hf_ext.grammar.grammar import compiled_of
 from hf_ext.tokens import vocabulary_of
 
 NESTED = '\nvalue ::= [0-9]+ | "[" value "]"'
@@ -229,7 +229,7 @@ def test_refusals_name_the_construct(kind, source, message):
 @pytest.mark.filterwarnings("error")
 def test_the_parsers_work_does_not_grow_with_the_text(tokenizer, monkeypatch, source, text):
     monkeypatch.setattr(matchers, "_LIMITS", matchers.LLParserLimits(max_items_in_row=60, step_max_items=5000))
-    matcher = matchers.new_matcher(vocabulary_of(tokenizer), source_of(Grammar.gbnf(source)))
+    matcher = matchers.new_matcher(vocabulary_of(tokenizer), compiled_of(Grammar.gbnf(source)))
     for token in tokenizer.encode(text):
         assert matcher.compute_logit_bias()[token] and matcher.consume_token(token), matcher.get_error()
 
@@ -283,7 +283,7 @@ def test_gbnf_names_special_and_added_tokens(smol3_model, smol3_tokenizer, opene
 def test_a_wildcard_is_exactly_one_token(model, tokenizer):
     one, two, other = tokenizer.convert_tokens_to_ids(["a", "b", "c"])
     grammar = Grammar.gbnf(f"root ::= !<[{two}]> <[{two}]> | <[{one}]> <[{one}]>")
-    matcher = matchers.new_matcher(vocabulary_of(tokenizer), source_of(grammar))
+    matcher = matchers.new_matcher(vocabulary_of(tokenizer), compiled_of(grammar))
     pairs = [(x, y) for x in (one, two, other) for y in (one, two, other)]
     assert [pair for pair in pairs if matcher.validate_tokens(list(pair)) == 2] == [
         (one, one),

@@ -7,6 +7,9 @@ import pytest
 from schema_support import Judge
 
 from hf_ext import Grammar, GrammarError
+from hf_ext.grammar import matchers, tree
+from hf_ext.grammar.compiled import Compiled
+from hf_ext.grammar.tree import Name
 
 
 def nested(times, wrap):
@@ -122,9 +125,14 @@ def test_good_grammars_are_not_mistaken_for_endless_ones(lark, text):
 
 
 def test_a_grammar_with_more_symbols_than_the_engine_holds_is_refused():
-    rules = [f'r{i}: "{{" a{i} a{i}\na{i}: "x" b{i} b{i} | "y"\nb{i}: "z" | "w" "k"' for i in range(12_000)]
+    rules = {"start": tree.choice(Name(f"r{i}") for i in range(12_000))}
+    for i in range(12_000):
+        a, b = Name(f"a{i}"), Name(f"b{i}")
+        rules[f"r{i}"] = tree.concat([tree.literal("{"), a, a])
+        rules[a.name] = tree.choice([tree.concat([tree.literal("x"), b, b]), tree.literal("y")])
+        rules[b.name] = tree.choice([tree.literal("z"), tree.concat(map(tree.literal, "wk"))])
     with pytest.raises(GrammarError, match="65,000 symbols"):
-        Grammar("lark", {"lark_grammar": "\n".join([f"start: {' | '.join(f'r{i}' for i in range(12_000))}", *rules])})
+        matchers.check(Compiled(rules))
 
 
 def test_choices_are_taken_literally():

@@ -113,7 +113,7 @@ def test_a_declared_key_cannot_come_again(text):
 
 @pytest.mark.parametrize("extra", [{}, {"pattern": "^a"}])
 def test_escapes_under_max_length(tokenizer, extra):
-    matcher = matchers.new_matcher(vocabulary_of(tokenizer), Grammar.json({"maxLength": 2, **extra})._source)
+    matcher = matchers.new_matcher(vocabulary_of(tokenizer), Grammar.json({"maxLength": 2, **extra})._compiled)
 
     def accepts(text):
         fresh, tokens = matcher.deep_copy(), tokenizer.encode(text, add_special_tokens=False)
@@ -177,7 +177,7 @@ def test_one_of_many_unanchored_patterns(tokenizer):
     words = ["DRAFT", "IN_REVIEW", "APPROVED", "REJECTED", "PUBLISHED", "ARCHIVED", "DELETED"]
     grammar = Grammar.json({"type": "string", "oneOf": [{"pattern": word} for word in words]})
     assert [*filter(Judge(grammar).value, ["a DRAFT", "DRAFT, DELETED", "none"])] == ["a DRAFT"]
-    matcher = matchers.new_matcher(vocabulary_of(tokenizer), grammar._source)
+    matcher = matchers.new_matcher(vocabulary_of(tokenizer), grammar._compiled)
     for token in tokenizer.encode('"It is IN_RE, or a DRAFT."', add_special_tokens=False):
         assert matcher.compute_logit_bias()[token] and matcher.consume_token(token)
 

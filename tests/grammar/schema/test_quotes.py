@@ -10,7 +10,7 @@ from support import Script, chat, run, small_tokenizer, texts, tiny_model
 
 from hf_ext import Grammar, GrammarError, GrammarLogitsProcessor, Quote, generate
 from hf_ext.grammar import matchers
-from hf_ext.grammar.grammar import schema_of, source_of
+from hf_ext.grammar.grammar import compiled_of, schema_of
 from hf_ext.grammar.schema import compiled
 from hf_ext.grammar.schema.spans import find_spans
 
@@ -34,7 +34,7 @@ def at(value, pointer):
 
 
 def test_the_language_is_the_spans():
-    source = source_of(Grammar.json(QUOTE | {"maxLength": 6}, source=SOURCE))
+    source = compiled_of(Grammar.json(QUOTE | {"maxLength": 6}, source=SOURCE))
     edges = [at for at in range(len(SOURCE) + 1) if not re.fullmatch("[a-zH0-9]{2}", SOURCE[max(0, at - 1) : at + 1])]
     spans = {text for a in edges for b in edges if 0 < len(text := SOURCE[a:b]) <= 6 and text == text.strip()}
     spans |= {re.sub(r"\s", " ", text) for text in spans}

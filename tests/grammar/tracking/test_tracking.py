@@ -13,7 +13,7 @@ from support import Prefer, byte_tokens, chat, run, small_tokenizer, texts, tiny
 
 from hf_ext import Grammar, GrammarError, GrammarLogitsProcessor, Quote, ToolFormat, fast_decode, generate
 from hf_ext.grammar.closing.plan import Planner
-from hf_ext.grammar.grammar import source_of
+from hf_ext.grammar.grammar import compiled_of
 from hf_ext.grammar.state import Constraint, EosMasks, GrammarState
 from hf_ext.tokens import vocabulary_of
 from hf_ext.tools.dialect import Dialect
@@ -145,7 +145,7 @@ def test_masks_allow_no_repeat_and_lead_to_no_dead_end(name, rounds=2):
     rng, finished = random.Random(name), 0
     for whitespace, key_order in (("fixed", "any"), ("flexible", "declared")):
         grammar = Grammar.json(SCARCE[name], whitespace=whitespace, key_order=key_order)
-        constraint = Constraint(vocabulary_of(TOKENIZER), source_of(grammar), False)
+        constraint = Constraint(vocabulary_of(TOKENIZER), compiled_of(grammar), False)
         for _ in range(1 if name == "70 keys" else rounds):
             if text := walk(GrammarState(constraint, None), rng, 900 if name == "70 keys" else 150):
                 finished += 1
@@ -232,7 +232,7 @@ def test_closing_at_the_limit(name):
 def test_an_ending_is_found_for_200_required_keys():
     schema = wide(200, 200, TEXT)
     state = GrammarState(
-        Constraint(vocabulary_of(TOKENIZER), source_of(Grammar.json(schema, key_order="any")), False), None
+        Constraint(vocabulary_of(TOKENIZER), compiled_of(Grammar.json(schema, key_order="any")), False), None
     )
     plan = Planner(state).find(state, b"", None, 5000)
     jsonschema.validate(json.loads(state.vocabulary.join(plan.answer)), schema)

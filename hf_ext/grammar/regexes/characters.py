@@ -1,14 +1,18 @@
-"""Sets of characters and the assertions of regular expressions, as both dialects need them."""
+"""Sets of characters and the assertions of regular expressions, as every dialect needs them."""
 
 import functools
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Literal
 
 import regex
+from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from hf_ext.grammar.notations.tree import ANY, Look, Node, Text, chars, choice, concat, repeat
-from hf_ext.grammar.schema.patterns import Ranges, merge
+from hf_ext.grammar.ranges import Ranges, merge
+from hf_ext.grammar.tree import ANY, Look, Node, Text, chars, choice, concat, repeat
+
+Dialect = Literal["ecma-262", "rust-regex", "python-re"]
 
 NOT_NEWLINE = chars([(10, 10)], negated=True)
 TEXT_START = Look(ANY, behind=True, negated=True)
@@ -26,18 +30,37 @@ def word_boundary(word: Ranges, negated: bool) -> Node:
     )
 
 
-def _all_characters() -> str:
+@functools.cache
+def _every_character() -> str:
+    """Each at the index of its code point."""
     return "".join(map(chr, range(sys.maxunicode + 1)))
 
 
 @functools.lru_cache(maxsize=256)
-def class_ranges(source: str, python: bool) -> Ranges:
-    """The characters of a class such as `\\w`, in Python's `re`, or else by Unicode's definition, as in Rust."""
+def class_ranges(source: str, dialect: Dialect) -> Ranges:
+    """The characters of a class such as `\\w`. An engine is asked, since each knows its own version of Unicode."""
     try:
-        runs = (re if python else regex).finditer(f"{source}+", _all_characters())
-    except regex.error as error:
+        if dialect == "rust-regex":
+            return merge(_rust_ranges(source))
+        runs = (re if dialect == "python-re" else regex).finditer(f"{source}+", _every_character())
+    except (regex.error, SchemaError) as error:
         raise ValueError(f"{source} is no class of characters") from error
     return tuple((run.start(), run.end() - 1) for run in runs)
+
+
+def _rust_ranges(source: str) -> Iterator[tuple[int, int]]:
+    """pydantic's Rust only says whether a text matches, so halve each range until all of it does or none."""
+    takes_all, takes_any = (
+        SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
+        for pattern in (f"^{source}*$", source)
+    )
+    pending = [(low, high + 1) for low, high in ANY.ranges]
+    while pending:
+        low, end = pending.pop()
+        if takes_all(text := _every_character()[low:end]):
+            yield low, end - 1
+        elif takes_any(text):
+            pending += [((low + end) // 2, end), (low, (low + end) // 2)]
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Read a schema of any draft into checked rules with 2020-12's spellings and no references."""
+"""Read a schema of any draft into checked subschemas with 2020-12's spellings and no references."""
 
 import functools
 import json
@@ -6,9 +6,9 @@ import re
 from typing import Any, get_args
 
 from hf_ext.grammar.errors import GrammarError
+from hf_ext.grammar.regexes.characters import Dialect
 from hf_ext.grammar.schema import formats
-from hf_ext.grammar.schema.engines import ENGINE_KEYWORD, Engine
-from hf_ext.grammar.schema.patterns import Pattern, read_pattern
+from hf_ext.grammar.schema.patterns import DIALECT_KEYWORD, Pattern, read_pattern
 from hf_ext.grammar.schema.references import References, child_pointer
 
 MAX_LEAST = 100_000  # for minLength, minItems and the like
@@ -30,8 +30,8 @@ _COUNTS = {end + what for end in ("min", "max") for what in ("Length", "Items", 
 _EXCLUSIVE = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 
 
-class Rule(dict[str, Any]):
-    """A subschema's keywords. A reference is an `allOf` that holds its target, so rules may form cycles."""
+class Subschema(dict[str, Any]):
+    """A subschema's keywords. A reference is an `allOf` that holds its target, so subschemas may form cycles."""
 
     def __init__(self, pointer: str, keywords: dict[str, Any] | None = None) -> None:
         super().__init__(keywords or {})
@@ -49,7 +49,7 @@ class Rule(dict[str, Any]):
         return f"{self.pointer}/{self.spelled.get(keyword, keyword)}"
 
 
-Schema = Rule | bool
+Schema = Subschema | bool
 
 
 def read(document: Any) -> Schema:
@@ -62,8 +62,8 @@ class _Reader:
         self.document = document
         declared = str(document.get("$schema")) if isinstance(document, dict) else ""
         self.draft = next((draft for name, draft in _DRAFTS.items() if name in declared), 2020)
-        self.rules: dict[int, Rule] = {}
-        self.pending: list[tuple[dict[str, Any], Rule]] = []
+        self.subschemas: dict[int, Subschema] = {}
+        self.pending: list[tuple[dict[str, Any], Subschema]] = []
 
     @functools.cached_property
     def references(self) -> References:
@@ -72,30 +72,30 @@ class _Reader:
     def read(self) -> Schema:
         root = self.schema(self.document, "#")
         while self.pending:
-            raw, rule = self.pending.pop()
+            raw, subschema = self.pending.pop()
             for keyword in ["$ref"] if self.draft <= 7 and "$ref" in raw else raw:
                 if _SINCE.get(keyword, 0) <= self.draft:
-                    self.keyword(raw, keyword, rule)
-        sizes: dict[Rule, tuple[int, int] | None] = {}
-        for rule in self.rules.values():
-            _measure(rule, sizes, 0)
+                    self.keyword(raw, keyword, subschema)
+        sizes: dict[Subschema, tuple[int, int] | None] = {}
+        for subschema in self.subschemas.values():
+            _measure(subschema, sizes, 0)
         return root
 
     def schema(self, raw: Any, pointer: str) -> Schema:
         if isinstance(raw, bool):
             return raw
         _expect(isinstance(raw, dict), raw, pointer, "a schema: an object or a boolean")
-        if id(raw) not in self.rules:
-            self.rules[id(raw)] = Rule(pointer)
-            self.pending.append((raw, self.rules[id(raw)]))
-        return self.rules[id(raw)]
+        if id(raw) not in self.subschemas:
+            self.subschemas[id(raw)] = Subschema(pointer)
+            self.pending.append((raw, self.subschemas[id(raw)]))
+        return self.subschemas[id(raw)]
 
     def schemas(self, raw: Any, where: str) -> list[Schema]:
         _expect(isinstance(raw, list), raw, where, "a list of schemas")
         return [self.schema(inner, f"{where}/{index}") for index, inner in enumerate(raw)]
 
-    def keyword(self, raw: dict[str, Any], keyword: str, rule: Rule) -> None:
-        value, where = raw[keyword], f"{rule.pointer}/{keyword}"
+    def keyword(self, raw: dict[str, Any], keyword: str, subschema: Subschema) -> None:
+        value, where = raw[keyword], f"{subschema.pointer}/{keyword}"
         name = keyword
         if keyword == "type":
             value = value if isinstance(value, list) else [value]
@@ -115,13 +115,13 @@ class _Reader:
             name, value = "items", self.schema(value, where)
         elif keyword in ("allOf", "anyOf", "oneOf"):
             _expect(value != [], value, where, "a list of at least one schema")
-            value = rule.get(keyword, []) + self.schemas(value, where)
+            value = subschema.get(keyword, []) + self.schemas(value, where)
         elif keyword in ("$ref", "$dynamicRef", "$recursiveRef"):
             _expect(isinstance(value, str), value, where, "a string")
             target = self.schema(*self.references.resolve(raw, keyword, where))
-            name, value = "allOf", [*rule.get("allOf", []), target]
+            name, value = "allOf", [*subschema.get("allOf", []), target]
         elif keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
-            name, value = "dependentSchemas", self.dependencies(value, where, rule.get("dependentSchemas", {}))
+            name, value = "dependentSchemas", self.dependencies(value, where, subschema.get("dependentSchemas", {}))
         elif keyword in _COUNTS:
             _expect(_is_number(value) and value >= 0 and value % 1 == 0, value, where, "a whole number, 0 or more")
             _expect(keyword.startswith("max") or value <= MAX_LEAST, value, where, f"within the limit of {MAX_LEAST:,}")
@@ -153,15 +153,15 @@ class _Reader:
             raise GrammarError(f"{keyword} at {where} belongs to draft 3. Convert the schema to draft 4 or later.")
         elif keyword != "const":
             return  # an annotation
-        rule[name] = value
+        subschema[name] = value
         if name != keyword:
-            rule.spelled[name] = keyword
+            subschema.spelled[name] = keyword
 
     def by_pattern(self, schemas: dict[str, Schema], where: str, raw: dict[str, Any]) -> dict[Pattern, Schema]:
         merged: dict[Pattern, Schema] = {}
         for source, schema in schemas.items():
             pattern = _pattern(source, child_pointer(where, source), raw)  # two spellings may be one pattern
-            merged[pattern] = Rule(where, {"allOf": [merged[pattern], schema]}) if pattern in merged else schema
+            merged[pattern] = Subschema(where, {"allOf": [merged[pattern], schema]}) if pattern in merged else schema
         return merged
 
     def dependencies(self, raw: Any, where: str, found: dict[str, Schema]) -> dict[str, Schema]:
@@ -169,10 +169,10 @@ class _Reader:
         for key, inner in raw.items():
             pointer = child_pointer(where, key)
             if isinstance(inner, list):
-                schema: Schema = Rule(pointer, {"required": _names(inner, pointer)})
+                schema: Schema = Subschema(pointer, {"required": _names(inner, pointer)})
             else:
                 schema = self.schema(inner, pointer)
-            found[key] = Rule(pointer, {"allOf": [found[key], schema]}) if key in found else schema
+            found[key] = Subschema(pointer, {"allOf": [found[key], schema]}) if key in found else schema
         return found
 
 
@@ -193,35 +193,37 @@ def _names(value: Any, where: str) -> list[str]:
 
 def _pattern(source: Any, where: str, raw: dict[str, Any]) -> Pattern:
     _expect(isinstance(source, str), source, where, "a string")
-    engine = raw.get(ENGINE_KEYWORD, "ecma-262")
-    _expect(engine in get_args(Engine), engine, f"the {ENGINE_KEYWORD} of {where[:300]}", f"among {get_args(Engine)}")
+    dialect = raw.get(DIALECT_KEYWORD, "ecma-262")
+    _expect(
+        dialect in get_args(Dialect), dialect, f"the {DIALECT_KEYWORD} of {where[:300]}", f"among {get_args(Dialect)}"
+    )
     try:
-        return read_pattern(source, engine)
+        return read_pattern(source, dialect)
     except ValueError as error:
         raise GrammarError(f"The pattern at {where[:300]} is not a usable regular expression: {error}.") from None
 
 
-def _measure(rule: Rule, sizes: dict[Rule, tuple[int, int] | None], depth: int) -> tuple[int, int]:
-    """How many rules apply to the same value as `rule`, and their longest chain. Refuses loops and bombs."""
-    if rule in sizes:
-        if (known := sizes[rule]) is None:
+def _measure(subschema: Subschema, sizes: dict[Subschema, tuple[int, int] | None], depth: int) -> tuple[int, int]:
+    """How many subschemas apply to the same value as `subschema`, and their longest chain. Refuses loops and bombs."""
+    if subschema in sizes:
+        if (known := sizes[subschema]) is None:
             raise GrammarError(
-                f"The schema at {rule.pointer} leads back to itself through $ref without describing a value. "
+                f"The schema at {subschema.pointer} leads back to itself through $ref without describing a value. "
                 "Recursion must pass through a property or an item."
             )
         return known
-    sizes[rule] = None
-    applied = [*rule.get("allOf", ()), *rule.get("anyOf", ()), *rule.get("oneOf", ())]
-    applied += [*rule.get("dependentSchemas", {}).values(), *map(rule.get, ("not", "if", "then", "else"))]
+    sizes[subschema] = None
+    applied = [*subschema.get("allOf", ()), *subschema.get("anyOf", ()), *subschema.get("oneOf", ())]
+    applied += [*subschema.get("dependentSchemas", {}).values(), *map(subschema.get, ("not", "if", "then", "else"))]
     count, chain = 1, 1
     for inner in applied:
-        if isinstance(inner, Rule):
+        if isinstance(inner, Subschema):
             more, longer = _measure(inner, sizes, depth + 1) if depth < MAX_CHAIN else (0, MAX_CHAIN)
             count, chain = count + more, max(chain, longer + 1)
     if count > MAX_APPLIED or chain > MAX_CHAIN:
         raise GrammarError(
-            f"The schema at {rule.pointer} combines too much through $ref, allOf and the like. The limits are "
+            f"The schema at {subschema.pointer} combines too much through $ref, allOf and the like. The limits are "
             f"{MAX_APPLIED:,} subschemas for one value, in chains of {MAX_CHAIN}: flatten it."
         )
-    sizes[rule] = (count, chain)
+    sizes[subschema] = (count, chain)
     return count, chain

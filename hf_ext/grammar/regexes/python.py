@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from hf_ext.grammar.notations import characters
-from hf_ext.grammar.notations.tree import ANY, NOTHING, Chars, Look, Node, chars, choice, concat, repeat
-from hf_ext.grammar.schema.patterns import Ranges, invert
+from hf_ext.grammar.ranges import Ranges, invert
+from hf_ext.grammar.regexes import characters
+from hf_ext.grammar.tree import ANY, NOTHING, Chars, Look, Node, chars, choice, concat, repeat
 
 _PARSER = importlib.import_module("re._parser")
 _CLASSES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
@@ -71,7 +71,7 @@ def _cased(ranges: list[tuple[int, int]], flags: int) -> Ranges:
 
 def _category(name: str, flags: int) -> Ranges:
     source = _CLASSES[name.rpartition("_")[2]]
-    ranges = characters.class_ranges(f"(?a:{source})" if flags & re.ASCII else source, python=True)
+    ranges = characters.class_ranges(f"(?a:{source})" if flags & re.ASCII else source, "python-re")
     return invert(ranges) if "_NOT_" in name else ranges
 
 

@@ -1,122 +1,172 @@
-"""The expressions of all three notations. Nodes compare by identity, and one node may have several parents."""
+"""The syntax tree of every grammar and regular expression. Nodes compare by identity, and may have several parents.
 
-import itertools
+A rule's leaves are names, terminals and what only llguidance interprets. A terminal's leaves are characters.
+"""
+
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from hf_ext.grammar.schema.patterns import Ranges, invert
+from hf_ext.grammar.ranges import SURROGATES, Ranges, invert
+
+if TYPE_CHECKING:
+    from hf_ext.grammar.compiled import Compiled
+
+
+class Node:
+    __slots__ = ()
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Text:
+class Text(Node):
     text: str
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Chars:
+class Chars(Node):
     """Any one of these code points."""
 
     ranges: Ranges
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Concat:
-    parts: tuple["Node", ...]
+class Concat(Node):
+    parts: tuple[Node, ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Choice:
-    parts: tuple["Node", ...]
+class Choice(Node):
+    parts: tuple[Node, ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Both:
+class Both(Node):
     """Text that matches every part: llguidance's `&`."""
 
-    parts: tuple["Node", ...]
+    parts: tuple[Node, ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Not:
-    body: "Node"
+class Not(Node):
+    body: Node
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Repeat:
-    body: "Node"
+class Repeat(Node):
+    body: Node
     least: int
     most: int | None
     lazy: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Look:
+class Look(Node):
     """A look-ahead or a look-behind. Anchors and word boundaries are made of these."""
 
-    body: "Node"
+    body: Node
     behind: bool
     negated: bool
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Regex:
-    """A pattern as written. Once llguidance is known to take it, `tree` is our reading of it, if we have one."""
+class Regex(Node):
+    """A pattern in Rust's syntax, which llguidance reads itself. `tree` is our reading of it, where one is needed."""
 
     source: str
-    tree: "Node | None" = None
+    tree: Node | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Name:
-    """A reference, with a template's `arguments`, or the `value` for a parametric rule, such as `::set_bit(0)`."""
+class Name(Node):
+    """A reference, with a template's `arguments`, or the `value` for a parametric rule, such as `set_bit(0)`."""
 
     name: str
-    arguments: tuple["Node", ...] = ()
+    arguments: tuple[Node, ...] = ()
     value: str = ""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Native:
-    """What only llguidance interprets: `<token>`, `@grammar`, `%if ...`, or the braces after another directive."""
+class Token(Node):
+    """`reference` is `<text>` or `<[1,5-9]>`, or for all other tokens `!<text>`, `<[^1,5-9]>` or `<[*]>`."""
 
-    kind: Literal["token", "grammar", "if", "json", "lark", "regex"]
+    reference: str
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.reference.startswith(("!", "<[^", "<[*]"))
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Condition(Node):
+    """Ends an option of a parametric rule, which applies only if this holds of the rule's parameter: `bit_clear(3)`."""
+
     source: str
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Terminal:
+class Directive(Node):
+    """`%json` or `%regex`, and the JSON after it."""
+
+    kind: Literal["json", "regex"]
+    source: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Embedded(Node):
+    """A grammar with a lexer of its own, as in `%lark {...}`."""
+
+    grammar: "Compiled"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Slot(Node):
+    """A part of a terminal that depends on the source of quotes. Until there is one, it takes any text."""
+
+    fill: Callable[[str], Node]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Needed(Node):
+    """Matches the empty text, but only if `least` of these rules derive something. It is resolved before writing."""
+
+    rules: tuple[Name, ...]
+    least: int
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Terminal(Node):
     """A regular expression that the lexer matches whole. A `greedy` one never ends where it could match more."""
 
-    body: "Node"
+    body: Node
     label: str = ""
     greedy: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Controlled:
+class Controlled(Node):
     """A rule that llguidance matches as one terminal, under attributes such as `lazy` or `suffix="."`."""
 
-    body: "Node"
-    attributes: tuple[tuple[str, "Node | str"], ...]
+    body: Node
+    attributes: tuple[tuple[str, Node | str], ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Gap:
+class Ignored(Node):
     """A place for any run of the terminals that Lark's `%ignore` names, or with `once`, for at most one."""
 
     ignored: tuple[Terminal, ...]
     once: bool
 
 
-Node = Text | Chars | Concat | Choice | Both | Not | Repeat | Look | Regex | Name | Native | Terminal | Controlled | Gap
-Rules = dict[str, Node]  # by name; the first text is derived from "start"
+Native = Token | Condition | Directive | Embedded  # only llguidance interprets these
+Rules = Mapping[str, Node]  # by name; the first text is derived from "start"
+Parts = Callable[[Node], tuple[Node, ...]]
 
 EMPTY = Text("")
 NOTHING = Choice(())
-SURROGATES = (0xD800, 0xDFFF)
+PROGRESS = Node()  # only in outlines: unknown text, and a sign that what stands before it leads towards the end
 
 
 def chars(ranges: Iterable[tuple[int, int]], negated: bool = False) -> Chars:
@@ -125,6 +175,11 @@ def chars(ranges: Iterable[tuple[int, int]], negated: bool = False) -> Chars:
 
 
 ANY = chars([(0, sys.maxunicode)])
+ANY_TEXT = Repeat(ANY, 0, None)
+
+
+def literal(value: str) -> Terminal:
+    return Terminal(Text(value))
 
 
 def text(value: str) -> Node:
@@ -136,7 +191,7 @@ def text(value: str) -> Node:
 
 
 def concat(parts: Iterable[Node]) -> Node:
-    kept = tuple(part for part in parts if part is not EMPTY)
+    kept = tuple([part for part in parts if part is not EMPTY])
     if NOTHING in kept:
         return NOTHING
     return Concat(kept) if len(kept) > 1 else kept[0] if kept else EMPTY
@@ -147,7 +202,11 @@ def choice(parts: Iterable[Node]) -> Node:
     return Choice(kept) if len(kept) > 1 else kept[0] if kept else NOTHING
 
 
-def repeat(body: Node, least: int = 0, most: int | None = None, lazy: bool = False) -> Node:
+def both(parts: list[Node]) -> Node:
+    return Both(tuple(parts)) if len(parts) > 1 else parts[0]
+
+
+def repeat(body: Node, least: int = 0, most: float | None = None, lazy: bool = False) -> Node:
     if body is EMPTY or most == 0 or (body is NOTHING and not least):
         return EMPTY
     if body is NOTHING or least == most == 1:
@@ -155,12 +214,7 @@ def repeat(body: Node, least: int = 0, most: int | None = None, lazy: bool = Fal
     if isinstance(body, Repeat) and body.least <= 1 and body.most is None and not (lazy or body.lazy):
         return Repeat(body.body, least * body.least, None)  # the same texts, without the many ways to split them
     # Past a billion, a bound is never reached and overflows llguidance's counters.
-    return Repeat(body, least, None if most is None or most >= 10**9 else most, lazy)
-
-
-def filled(node: Node) -> Node:
-    """A gap as a repeat of its terminals. Any other node stays as it is."""
-    return repeat(choice(node.ignored), 0, 1 if node.once else None) if isinstance(node, Gap) else node
+    return Repeat(body, least, None if most is None or most >= 10**9 else int(most), lazy)
 
 
 def children(node: Node) -> tuple[Node, ...]:
@@ -185,22 +239,36 @@ def with_children(node: Node, parts: list[Node]) -> Node:
     return Both(tuple(parts))
 
 
-def walk(root: Node, rules: Mapping[str, Node] | None = None) -> list[Node]:
-    """Each node once, after its children. Given `rules`, a name leads on to its definition."""
+def through(rules: Rules) -> Parts:
+    """As `children`, but a name leads on to its rule."""
+
+    def parts(node: Node) -> tuple[Node, ...]:
+        if isinstance(node, Name):
+            return (rules[node.name],)
+        return node.rules if isinstance(node, Needed) else children(node)
+
+    return parts
+
+
+def walk(*roots: Node, parts: Parts = children) -> list[Node]:
+    """Each node once, after its parts."""
     order, seen = [], set()
-    stack = [(root, False)]
-    while stack:
-        node, finished = stack.pop()
-        if finished:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            if below := (rules[node.name],) if rules is not None and isinstance(node, Name) else children(node):
-                stack.append((node, True))
-                stack += zip(reversed(below), itertools.repeat(False))
-            else:
+    path: list[tuple[Node, Iterator[Node]]] = [(EMPTY, iter(roots))]
+    while path:
+        for node in path[-1][1]:
+            if node not in seen:
+                seen.add(node)
+                if below := parts(node):
+                    path.append((node, iter(below)))
+                    break
                 order.append(node)
-    return order
+        else:
+            order.append(path.pop()[0])
+    return order[:-1]
+
+
+def names_in(root: Node) -> list[str]:
+    return [node.name for node in walk(root) if isinstance(node, Name)]
 
 
 def rebuild(root: Node, change: Callable[[Node], Node]) -> Node:

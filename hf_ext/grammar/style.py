@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Literal
 
-from hf_ext.grammar.schema.lark import literal
+from hf_ext.grammar import tree
+from hf_ext.grammar.tree import ANY, ANY_TEXT, Both, Node, Not, Regex, Text, choice, concat
 
-ANY = "/(?s:.*)/"
 BARE_KEY_PATTERN = r"""[^\x00-\x20"'<>(){}\[\],:=]+"""
 # Where a colon, an angle bracket or a quotation mark ends the key, it may have several words, as in `Price (USD)`.
 PHRASE_KEY_PATTERN = BARE_KEY_PATTERN[:-1] + r'([^\x00-\x1f"<>{}\[\],:=]*[^\x00-\x20"<>{}\[\],:=])?'
@@ -52,17 +52,16 @@ class Quotes:
             return None
         return self.opener + closed
 
-    def enclose(self, body: str) -> str:
-        """A terminal for the quoted strings whose text matches the terminal `body`."""
-        opener, closer = literal(self.opener), literal(self.closer)
+    def enclose(self, body: Node) -> Node:
+        """The quoted strings whose text matches `body`."""
+        opener, closer = tree.text(self.opener), tree.text(self.closer)
         if self.escapes != "none":
-            return f"{opener} ({body}) {closer}"
+            return concat([opener, body, closer])
         if not self.closer:
-            return f"(({body}) & /{self.key_pattern}/)"
-        after = " | ".join(map(literal, self.followers)) or "/(?s:.)/"
-        ends = f"({closer} | {literal(self.other_closer)})" if self.other_closer else closer
-        closed = f"((({body}) {closer}) & ~({ANY} {ends} ({after}) {ANY}))"
-        return f"{opener} {closed}" if self.opener else closed
+            return Both((body, Regex(self.key_pattern)))
+        ends = choice([closer, Text(self.other_closer)]) if self.other_closer else closer
+        after = choice(map(Text, self.followers)) if self.followers else ANY
+        return concat([opener, Both((concat([body, closer]), Not(concat([ANY_TEXT, ends, after, ANY_TEXT]))))])
 
 
 JSON_QUOTES = Quotes('"', '"', "json")
@@ -72,7 +71,7 @@ PHRASE_KEY = Quotes("", "", key_pattern=PHRASE_KEY_PATTERN)
 
 
 @dataclass(frozen=True)
-class Notation:
+class Style:
     """The defaults are JSON as `json.dumps` writes it, with keys in the schema's order."""
 
     whitespace: str = "fixed"
