@@ -1,12 +1,14 @@
 """Checks of arguments that several layers share."""
 
+from hf_ext.wording import Term, Wording
 
-def check_count(name: str, value: object, least: int = 0) -> None:
+
+def check_count(name: str | Term, value: object, least: int = 0) -> None:
     """Refuse anything but an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an integer, got {type(value).__name__}.")
+        raise TypeError(Wording(name, f" must be an integer, got {type(value).__name__}."))
     if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}.")
+        raise ValueError(Wording(name, f" must be at least {least}, got {value}."))
 
 
 def check_per_prompt(name: str, given: int, prompts: int) -> None:

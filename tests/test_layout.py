@@ -21,6 +21,7 @@ LAYERS = [
     {"reasoning"},
     {"results", "frame"},
     {"tokens", "sources", "kernels", "display", "devices", "checks", "extras", "filled"},
+    {"wording"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

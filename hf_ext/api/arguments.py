@@ -29,6 +29,7 @@ from hf_ext.prompts.media import Media
 from hf_ext.sequence.transcript import Transcript
 from hf_ext.tokens.chats import tokenizer_of
 from hf_ext.watermark.picker import draw_seed
+from hf_ext.wording import about_prompt
 
 _BATCH_SIZE_CPU, _BATCH_SIZE_ACCELERATOR, _BATCH_SIZE_CONTINUOUS = 16, 32, 256
 _LISTED = {"grammar": "grammars", "adapter_names": "adapter names"}
@@ -136,7 +137,7 @@ class Arguments:
         controls, settings = options.controls, options.settings
         tools = None if controls.toolbox is None else controls.toolbox.descriptions
         encoded = self._encoder.encode(prompt, position, tools, options.template_kwargs, description)
-        limit = settings.limit(len(encoded.ids), f"Prompt {position}", controls.budget.tokens if controls.budget else 0)
+        limit = settings.limit(len(encoded.ids), position, controls.budget.tokens if controls.budget else 0)
         if controls.budget is not None and not controls.close_at_limit:
             controls.budget.check_room(limit)
         variety = options.watermark is not None and options.watermark.varies
@@ -175,7 +176,7 @@ class Arguments:
 
 def _at(position: int, error: Exception) -> Exception:
     kind = next(kind for kind in (GrammarError, ValueError, TypeError) if isinstance(error, kind))
-    return kind(f"Prompt {position}: {error}")
+    return kind(about_prompt(position, error))
 
 
 def _check_media(media: Media | None, settings: Settings) -> None:

@@ -13,6 +13,7 @@ from hf_ext.prompts import Prompt, PromptEncoder
 from hf_ext.prompts.labels import Frame, reply_frame
 from hf_ext.tokens import model_eos_ids
 from hf_ext.tokens.chats import tokenizer_of
+from hf_ext.wording import Term, Wording, about_prompt, prompt_at
 
 
 class Framer:
@@ -23,7 +24,8 @@ class Framer:
     ) -> None:
         if not hasattr(model, "generate"):
             raise TypeError(f"Expected a loaded model that can generate, got {type(model).__name__}.")
-        self._model, self._template_kwargs, self._caller = model, template_kwargs or {}, caller
+        self._model, self._template_kwargs = model, template_kwargs or {}
+        self._caller = Term(f"{caller}()", f"hf-ext {caller}")
         self._encoder, self._eos_ids = PromptEncoder(tokenizer), model_eos_ids(model, tokenizer_of(tokenizer))
         if not self._eos_ids:
             raise ValueError("A label ends with an EOS token, and this model has none. Set eos_token_id in its config.")
@@ -35,14 +37,13 @@ class Framer:
         try:
             (given, *others), options = split_request(item, self._model)
         except (ValueError, TypeError) as error:
-            raise type(error)(f"Prompt {position}: {error}") from error
+            raise type(error)(about_prompt(position, error)) from error
         if others:
-            raise ValueError(
-                f"Prompt {position}: a list of prompts does not apply to {self._caller}(). Give each its own place."
-            )
+            advice = ". Give each its own place."
+            raise ValueError(about_prompt(position, "a list of prompts does not apply to ", self._caller, advice))
         if options:
             raise ValueError(
-                f"Prompt {position}: {next(iter(options))} does not apply to {self._caller}(). Leave it out."
+                about_prompt(position, f"{next(iter(options))} does not apply to ", self._caller, ". Leave it out.")
             )
         prompt, config = self._encoder.encode(given, position, None, self._template_kwargs), self._model.config
         is_raw = isinstance(given, str | Prompt)
@@ -58,10 +59,8 @@ class Framer:
         """The last of an answer's tokens is never fed."""
         needed = max(len(prompt.ids), longest) if frame.is_target else len(prompt.ids) + len(frame.lead) + longest - 1
         if needed > (context := context_length(self._model.config.get_text_config())):
-            raise ValueError(
-                f"Prompt {position} and {what} need {needed} tokens, but the model's context has {context}. "
-                "Shorten the prompt."
-            )
+            problem = f" and {what} need {needed} tokens, but the model's context has {context}. Shorten the prompt."
+            raise ValueError(Wording(prompt_at(position), problem))
 
     def _decoder_start(self) -> int:
         config = self._model.generation_config

@@ -21,6 +21,7 @@ from hf_ext.tools.toolbox import Toolbox, ToolChoice
 from hf_ext.watermark.mark import scheme_of
 from hf_ext.watermark.picker import check_markable
 from hf_ext.watermark.scheme import Scheme
+from hf_ext.wording import Term, Wording
 
 _T = TypeVar("_T")
 
@@ -94,7 +95,8 @@ class OptionReader:
         name, count = ("top_logprobs", top_logprobs or 0) if logprobs is True else ("logprobs", logprobs)
         check_count(name, count)
         if count > (width := logits_width(self._model)):
-            raise ValueError(f"{name}={count} is more than the model's {width:,} tokens. Ask for fewer.")
+            asked = f"top_logprobs={count}" if logprobs is True else Term(f"logprobs={count}", f"--logprobs {count}")
+            raise ValueError(Wording(asked, f" is more than the model's {width:,} tokens. Ask for fewer."))
         return count
 
     def _settings(

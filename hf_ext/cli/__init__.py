@@ -5,7 +5,6 @@ import re
 import sys
 import warnings
 from collections import Counter
-from typing import Any
 
 import typer
 
@@ -18,7 +17,7 @@ from hf_ext.cli.generate import generate
 from hf_ext.cli.keygen import keygen
 from hf_ext.cli.options import one_line
 from hf_ext.cli.serve import serve
-from hf_ext.jobs.flags import in_flags
+from hf_ext.wording import for_command
 
 _REPEATS = 5
 
@@ -34,17 +33,18 @@ for command in (extract, generate, classify, export, keygen, detect, serve, chec
     app.command()(command)
 
 
-def _format_warning(shown: Counter[str], message: Any, *_: Any, **__: Any) -> str:
+def _format_warning(shown: Counter[str], message: str | Warning, *_: object, **__: object) -> str:
     """Rows raise one warning with different numbers in it, and thousands of those would bury all else."""
     kind = re.sub(r"\d+", "", str(message))
     shown[kind] += 1
     if shown[kind] > _REPEATS:
         return ""
-    return one_line("warning", in_flags(message) + " More like this are not shown." * (shown[kind] == _REPEATS)) + "\n"
+    last = " More like this are not shown." if shown[kind] == _REPEATS else ""
+    return one_line("warning", for_command(message) + last) + "\n"
 
 
-def _fail(message: object, status: int) -> None:
-    print(one_line("error", in_flags(message)), file=sys.stderr)
+def _fail(message: str | Exception, status: int) -> None:
+    print(one_line("error", for_command(message)), file=sys.stderr)
     sys.exit(status)
 
 

@@ -8,6 +8,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from hf_ext.devices import input_device
 from hf_ext.engine.model import evaluating, logits_width
 from hf_ext.options.request import Request
+from hf_ext.wording import about_prompt
 
 _FIELDS = frozenset(vars(GenerationConfig()))  # the only settings in which requests can differ
 
@@ -38,4 +39,4 @@ def check_settings(model: PreTrainedModel, requests: list[Request]) -> None:
                     **fields,
                 )
         except (ValueError, TypeError, IndexError) as error:
-            raise ValueError(f"Prompt {request.position}: transformers rejects its settings. {error}") from error
+            raise ValueError(about_prompt(request.position, "transformers rejects its settings. ", error)) from error

@@ -8,6 +8,7 @@ from typing import Any
 from hf_ext.api.classify import BATCH_SIZE, Classifier, Question
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.rows import InputRow
+from hf_ext.wording import for_command
 
 # Fields of an OpenAI request that say how to write an answer. Scoring labels writes none.
 _FOR_WRITING = frozenset(
@@ -39,7 +40,7 @@ class Labelling:
         try:
             return self._classifier(BATCH_SIZE).read(prompt, row.line)
         except (ValueError, TypeError) as error:
-            return str(error)
+            return for_command(error)
 
     def run(self, items: list[Question], batch_size: int) -> Iterator[tuple[int, Record]]:
         questions = [question._replace(position=place) for place, question in enumerate(items)]

@@ -18,6 +18,7 @@ from hf_ext.jobs.rows import InputRow
 from hf_ext.options.request import Request
 from hf_ext.results import Completion
 from hf_ext.watermark import GumbelWatermark
+from hf_ext.wording import for_command
 
 _SCORES: tuple[str, ...] = ("token_ids", "logprobs", "top_logprobs", "confidence")
 
@@ -61,7 +62,7 @@ class Generation:
             own |= {} if row.quoted is None else {"grammar": quoting(self._options["grammar"], row.quoted)}
             return self._arguments.read(_request(row.prompt, own), row.line, row.index, lambda: seed)
         except (ValueError, TypeError) as error:
-            return str(error)
+            return for_command(error)
         except (AttributeError, LookupError, RuntimeError) as error:
             if not isinstance(row.prompt, dict):
                 raise

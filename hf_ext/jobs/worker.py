@@ -14,11 +14,11 @@ from accelerate.utils.memory import clear_device_cache
 from hf_ext.devices import out_of_memory
 from hf_ext.grammar.errors import GrammarError
 from hf_ext.jobs.downloads import downloaded
-from hf_ext.jobs.flags import in_flags
 from hf_ext.jobs.media import digest_files, sources_of
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.rows import InputRow
 from hf_ext.jobs.schedule import RUN_BATCHES
+from hf_ext.wording import for_command
 
 _Item = TypeVar("_Item")
 _DOWNLOADS = 8  # at a time
@@ -31,7 +31,7 @@ class Method(Protocol[_Item]):
     memory_advice: str  # for a row that does not fit alone
 
     def read(self, rows: list[InputRow]) -> list[_Item | str]:
-        """Each row's item, or what is wrong with it."""
+        """Each row's item, or what is wrong with it, in the command's words."""
 
     def run(self, items: list[_Item], batch_size: int) -> Iterator[tuple[int, Record]]:
         """Yield each item's place in the list and its record's fields, as they finish."""
@@ -56,7 +56,7 @@ class Worker(Generic[_Item]):
 
     def problems(self, rows: list[InputRow]) -> list[str]:
         """What is wrong with each row's prompt and options, or "". Nothing runs."""
-        return [in_flags(item) if isinstance(item, str) else "" for item in self._method.read(rows)]
+        return [item if isinstance(item, str) else "" for item in self._method.read(rows)]
 
     def __call__(self, rows: list[InputRow]) -> Iterator[tuple[int, Record]]:
         if not any(sources_of(row.prompt) for row in rows):
@@ -75,7 +75,7 @@ class Worker(Generic[_Item]):
         yield from (_record(row, self._method.failure(row.error)) for row in rows if row.error)
         for row, item in zip(usable, self._method.read(usable), strict=True):
             if isinstance(item, str):
-                yield _record(row, self._method.failure(in_flags(item)))
+                yield _record(row, self._method.failure(item))
             else:
                 ready.append((row, item))
         # After a failure, the rows that were under way run apart from the rest, and so on until one is to blame.
@@ -101,7 +101,7 @@ class Worker(Generic[_Item]):
             if too_big := out_of_memory(error):
                 problem = f"Out of memory, even alone. {self._method.memory_advice}"
             elif any(_may_cause(row, error) for row, _ in left.values()):
-                problem = in_flags(error)
+                problem = for_command(error)
             else:
                 raise
         else:

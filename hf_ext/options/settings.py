@@ -13,6 +13,7 @@ from hf_ext.options.sampling import Penalties
 from hf_ext.options.stops import StopArgument
 from hf_ext.tokens import as_ids, model_eos_ids
 from hf_ext.watermark import GumbelWatermark
+from hf_ext.wording import Wording, prompt_at
 
 _DEFAULT_NEW_TOKENS = 1024
 _DEFAULT_TOP_K = 50  # transformers' own
@@ -25,6 +26,10 @@ RETIRED_MODES = ("penalty_alpha", "dola_layers", "force_words_ids", "constraints
 _PENALTIES = ("presence_penalty", "frequency_penalty")
 _DRAFTING = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 _MODEL_INPUTS = ("inputs", "input_ids", "inputs_embeds", "attention_mask", "decoder_input_ids", "token_healing")
+
+
+class PromptTooLong(ValueError):
+    """A prompt fills the model's context."""
 
 
 class Settings:
@@ -166,13 +171,11 @@ class Settings:
         """Where the output begins in the decoder's tokens."""
         return 1 if self.encoder_decoder else prompt_length
 
-    def limit(self, prompt_length: int, name: str, thinking_budget: int = 0) -> int:
+    def limit(self, prompt_length: int, position: int, thinking_budget: int = 0) -> int:
         """The most new tokens after a prompt. The default comes on top of a budget. Raises if none fit."""
         if prompt_length >= self.context:
-            raise ValueError(
-                f"{name} has {prompt_length} tokens, which leaves no room in the model's context of {self.context}. "
-                "Shorten it."
-            )
+            problem = f" has {prompt_length} tokens, which leaves no room in the model's context of {self.context}."
+            raise PromptTooLong(Wording(prompt_at(position), problem, " Shorten it."))
         asked, room = self._max_new_tokens, self.context - self.start(prompt_length)
         if asked is None and self._max_length is not None:
             asked = self._max_length - self.start(prompt_length)

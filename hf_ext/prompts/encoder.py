@@ -15,8 +15,14 @@ from hf_ext.prompts.prefill import opened_tag, without_empty_block
 from hf_ext.prompts.shield import Rewritten, Shield, is_covered
 from hf_ext.tokens import vocabulary_of
 from hf_ext.tokens.chats import chat_ids, chat_text, is_processor, renders_in_code, takes_chats, tokenizer_of
+from hf_ext.wording import Term, Wording, about_prompt, prompt_at
 
 MAX_CHARACTERS = 2**23  # about two million tokens; a tokenizer needs over 100 bytes of memory for each
+_PASS_RAW = Term("Pass raw text instead.", "Pass --raw.")
+_NO_PROCESSOR = Term(
+    "a tokenizer would drop. Pass the processor in its place: AutoProcessor.from_pretrained(...).",
+    "this --model does not take.",
+)
 
 
 @dataclass(frozen=True)
@@ -48,10 +54,11 @@ class PromptEncoder:
         """An `instruction` goes early, so that prompts still share their prefix."""
         if isinstance(prompt, Prompt):
             if instruction:
-                raise ValueError(f'Prompt {index}: show_schema cannot add to "input_ids". Pass text or messages.')
+                raise ValueError(about_prompt(index, 'show_schema cannot add to "input_ids". Pass text or messages.'))
             return prompt
         if (size := sum(map(len, texts_in([prompt, tools, instruction])))) > MAX_CHARACTERS:
-            raise ValueError(f"Prompt {index} has {size:,} characters, past the limit of {MAX_CHARACTERS:,}. Split it.")
+            problem = f" has {size:,} characters, past the limit of {MAX_CHARACTERS:,}. Split it."
+            raise ValueError(Wording(prompt_at(index), problem))
         if not isinstance(prompt, str):
             encoded = self._encode_chat(prompt, index, tools, template_kwargs, instruction)
         else:
@@ -64,7 +71,7 @@ class PromptEncoder:
             ids = self._tokenize(text, index, add_special_tokens=True)
             encoded = Prompt(ids if text == lead + prompt else shield.uncover(ids).ids, begins_text=False)
         if not encoded.ids:
-            raise ValueError(f"Prompt {index} is empty. Give the model at least one token.")
+            raise ValueError(Wording(prompt_at(index), " is empty. Give the model at least one token."))
         return encoded
 
     def source_of(self, prompt: Any) -> str:
@@ -82,7 +89,8 @@ class PromptEncoder:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise ValueError(f"Prompt {index} holds half a surrogate pair at {error.start}. Remove it.") from None
+            problem = f" holds half a surrogate pair at {error.start}. Remove it."
+            raise ValueError(Wording(prompt_at(index), problem)) from None
         return self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
     def _encode_chat(
@@ -122,19 +130,16 @@ class PromptEncoder:
         try:
             messages = read_chat(chat)
             if (parts := media_parts(messages)) and self._processor is None:
-                raise ValueError(
-                    f"It has a part of type {parts[0]['type']!r}, which a tokenizer would drop. "
-                    "Pass the processor in its place: AutoProcessor.from_pretrained(...)."
-                )
+                raise ValueError(Wording(f"It has a part of type {parts[0]['type']!r}, which ", _NO_PROCESSOR))
             if not template and not takes_chats(self._tokenizer):
-                raise ValueError("It is a chat, but this tokenizer has no chat template. Pass raw text instead.")
+                raise ValueError(Wording("It is a chat, but this tokenizer has no chat template. ", _PASS_RAW))
             shaper = self._shaper(template, has_tools)
             shaped = shaper.shape(messages)
             shaper.check_shown(shaped)
             return shaper.shape(shaper.instructed(messages, instruction)) if instruction else shaped
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"Prompt {index}: {error}") from None
+            raise kind(about_prompt(index, error)) from None
 
     def _shaper(self, template: str | None, has_tools: bool) -> HistoryShaper:
         """A tokenizer may have several named templates, and one of them for chats with tools."""
@@ -170,10 +175,11 @@ class PromptEncoder:
             for part in media_parts([message]):
                 without = message | {"content": [blank if other is part else other for other in parts_of(message)]}
                 if self._render([*messages[:position], without, *messages[position + 1 :]], index, options) == whole:
-                    raise ValueError(
-                        f"Prompt {index}: The chat template leaves out the {part['type']} of message {position} "
-                        f"({message['role']}). Put it in a user's message, and check that the model takes it."
+                    problem = (
+                        f"The chat template leaves out the {part['type']} of message {position} ({message['role']}). "
+                        "Put it in a user's message, and check that the model takes it."
                     )
+                    raise ValueError(about_prompt(index, problem))
 
 
 @contextlib.contextmanager
@@ -184,4 +190,5 @@ def _blaming(culprit: str, index: int) -> Iterator[None]:
     except (ImportError, MemoryError):
         raise
     except Exception as error:
-        raise ValueError(f"{culprit} rejects prompt {index}: {error!s:.500}") from error
+        prompt = Term(f"prompt {index}", "the prompt", "the prompt")
+        raise ValueError(Wording(f"{culprit} rejects ", prompt, f": {error!s:.500}")) from error

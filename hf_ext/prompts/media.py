@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from hf_ext.extras import install_advice
 from hf_ext.prompts.messages import Message, media_parts
 from hf_ext.prompts.shield import Rewritten
+from hf_ext.wording import about_prompt
 
 # The attributes under which a processor keeps what reads each kind. It ignores a kind for which it has none.
 _READERS = {
@@ -42,9 +43,8 @@ class Media:
 def check_kinds(processor: Any, messages: list[Message], index: int) -> None:
     for kind in (part["type"] for part in media_parts(messages)):
         if all(getattr(processor, name, None) is None for name in _READERS[kind]):
-            raise ValueError(
-                f"Prompt {index}: {type(processor).__name__} takes no {kind}. Leave it out, or use a model that does."
-            )
+            problem = f"{type(processor).__name__} takes no {kind}. Leave it out, or use a model that does."
+            raise ValueError(about_prompt(index, problem))
 
 
 def can_batch(first: Media | None, other: Media | None) -> bool:

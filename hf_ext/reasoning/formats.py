@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
+from hf_ext.wording import Term, Wording
+
 PRESETS: dict[str, dict[str, Any]] = json.loads(resources.files(__package__).joinpath("markers.json").read_bytes())
 K2_TAGS = {"high": "ifm|think", "medium": "ifm|think_fast", "low": "ifm|think_faster"}
 
@@ -84,7 +86,8 @@ def _markers(name: str, value: Any) -> tuple[str, ...]:
 def preset(name: str, effort: str | None = None, suffix: str | None = None) -> Format:
     """Look up a preset, filling in K2's effort and Hunyuan's suffix."""
     if name not in PRESETS:
-        raise ValueError(f"Unknown reasoning format {name!r}. Pass a ReasoningFormat or one of: {', '.join(PRESETS)}.")
+        advice = Term("Pass a ReasoningFormat", "--reasoning takes auto, none")
+        raise ValueError(Wording(f"Unknown reasoning format {name!r}. ", advice, f" or one of: {', '.join(PRESETS)}."))
     if effort is not None and effort not in K2_TAGS:
         raise ValueError(f'Unknown effort {effort!r}. K2 Horizon has "high", "medium" and "low".')
 

@@ -20,6 +20,7 @@ from hf_ext.sequence.numbers import TAIL, NumberPart, number_part
 from hf_ext.sequence.overruling import Overruling
 from hf_ext.sequence.stops import StopFilter
 from hf_ext.sequence.transcript import Transcript
+from hf_ext.wording import Term, Wording
 
 
 class Sequence:
@@ -59,11 +60,12 @@ class Sequence:
         if controls.budget is not None and machine is not None:
             self._budget = BudgetState(self._vocabulary, controls.budget, machine)
         elif controls.budget is not None and controls.grammar is None:
-            warnings.warn(
-                "The thinking budget does not apply to a prompt of raw text in a format with channels. "
+            problem = "The thinking budget does not apply to a prompt of raw text in a format with channels. "
+            advice = Term(
                 "Use the chat template, or name the format with reasoning=.",
-                stacklevel=2,
+                "Leave out --raw, or name the format with --reasoning.",
             )
+            warnings.warn(Wording(problem, advice), stacklevel=2)
         self._stops = StopFilter(controls.stop_scanner)
         self._tokens = self._bytes = 0
         self._writes_json = controls.toolbox is not None or schema is not None

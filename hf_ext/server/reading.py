@@ -10,10 +10,12 @@ from hf_ext.api.arguments import Arguments
 from hf_ext.engine.prefix_cache import PrefixCache
 from hf_ext.engine.routes import Router
 from hf_ext.options.request import Request
+from hf_ext.options.settings import PromptTooLong
 from hf_ext.reasoning.template import template_text
 from hf_ext.server.bodies import MOST_OUTPUTS, Body, ChatBody, TextBody, read_messages
 from hf_ext.server.errors import Refusal
 from hf_ext.tokens.chats import tokenizer_of
+from hf_ext.wording import for_server
 
 _NOT_FOR_SERVERS = ("streamer", "custom_generate", "progress", "continuous_batching_config", "cache", "past_key_values")
 _KNOWN = {*vars(GenerationConfig()), "assistant_model", "assistant_tokenizer", "tokenizer", "synced_gpus"}
@@ -61,10 +63,9 @@ class Reader:
             options = dataclasses.replace(arguments.engine_options, in_order=True)
             return Call(body, Router(self._model, requests, options), requests)
         except _MISTAKES as error:
-            message = str(error).removeprefix("Prompt 0: ").replace("Prompt 0", "The prompt")
             name = self._at_fault(fields)
-            is_too_long = "no room in the model's context" in message
-            raise Refusal(f"{name}: {message}", name, code="context_length_exceeded" if is_too_long else None) from None
+            code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+            raise Refusal(f"{name}: {for_server(error)}", name, code=code) from None
 
     def _at_fault(self, fields: dict[str, Any]) -> str:
         """The first field that fails on a prompt which cannot be to blame, or else the prompt's."""
@@ -126,5 +127,5 @@ class Reader:
         if not (settings := self._owners.settings).limit_given:
             return request
         return dataclasses.replace(
-            request, limit=min(request.limit, settings.limit(len(request.prompt.ids), "Prompt 0"))
+            request, limit=min(request.limit, settings.limit(len(request.prompt.ids), request.position))
         )

@@ -14,6 +14,7 @@ from hf_ext.frame import Call, CallFinder, Running
 from hf_ext.kernels import NoiseRule, Truncation, noise_streams, sample
 from hf_ext.watermark.scheme import Scheme
 from hf_ext.watermark.variety import Openings
+from hf_ext.wording import Term, Wording
 
 
 def draw_seed() -> int:
@@ -25,7 +26,8 @@ def check_markable(scheme: Scheme, beams: int, greedy: bool, foreign_assistant: 
     if beams > 1:
         raise ValueError("Beam search cannot be watermarked. Pass num_beams=1 and do_sample=True.")
     if greedy:
-        raise ValueError("Greedy decoding cannot be watermarked. Pass do_sample=True, and no top_k=1.")
+        advice = Term("Pass do_sample=True, and no top_k=1.", "Give --top-k a value other than 1.")
+        raise ValueError(Wording("Greedy decoding cannot be watermarked. ", advice))
     if foreign_assistant and not scheme.allow_target_only_watermarking:
         raise ValueError(
             "An assistant with another tokenizer cannot mark its drafts, so few are accepted. Use one "

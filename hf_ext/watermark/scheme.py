@@ -7,6 +7,7 @@ from typing import Literal, NoReturn, Self
 from hf_ext.checks import check_count
 from hf_ext.kernels import NoiseRule
 from hf_ext.watermark.keys import Key, derive_key
+from hf_ext.wording import Term, Wording, option
 
 Variety = bool | Literal["auto"]
 
@@ -27,25 +28,26 @@ class Scheme:
     enforce: bool
 
     def __post_init__(self) -> None:
-        _check_choice("algorithm", self.algorithm, "gumbel", "dual_key_gumbel")
+        _check_choice(option("algorithm"), self.algorithm, "gumbel", "dual_key_gumbel")
         _check_choice("deduplicate_contexts", self.deduplicate_contexts, "single_turn", "all", "none")
         _check_choice("prf", self.prf, "philox")
         if isinstance(self.alpha, bool) or not isinstance(self.alpha, int | float):
             raise TypeError(f"alpha must be a number, got {type(self.alpha).__name__}.")
         if not 0 <= self.alpha <= 1:
-            raise ValueError(f"alpha must be from 0 to 1, got {self.alpha}.")
+            raise ValueError(Wording(option("alpha"), f" must be from 0 to 1, got {self.alpha}."))
         for name in ("allow_target_only_watermarking", "enforce"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False.")
         if not isinstance(self.variety, bool) and self.variety != "auto":
             raise ValueError('variety must be "auto", True or False.')
-        check_count("context_width", self.context_width, 1)
+        check_count(option("context_width"), self.context_width, 1)
         history = self.deduplicate_contexts_max_history
         if history is not None:
             check_count("deduplicate_contexts_max_history", history, 1)
 
         if self.context_width > 16:
-            _warn("With context_width above 16, one edit erases the mark from many tokens. The default is 4.")
+            risk = " above 16, one edit erases the mark from many tokens. The default is 4."
+            _warn(Wording("With ", option("context_width"), risk))
         if self.deduplicate_contexts == "none":
             _warn('deduplicate_contexts="none" can trap the output in a loop. Prefer "single_turn".')
         elif history is not None and history < 1024:
@@ -91,10 +93,10 @@ class Scheme:
         )
 
 
-def _check_choice(name: str, value: object, *choices: str) -> None:
+def _check_choice(name: str | Term, value: object, *choices: str) -> None:
     if value not in choices:
         shown = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"  # might be the key
-        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {shown}.")
+        raise ValueError(Wording(name, f" must be {' or '.join(map(repr, choices))}, got {shown}."))
 
 
 def _warn(message: str) -> None:

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 import hf_ext
 from hf_ext.cli import main
 from hf_ext.jobs import loading
-from hf_ext.jobs.flags import in_flags
+from hf_ext.wording import for_command
 
 PYTHON_ARGUMENT = r"\w=|max_new_tokens|top_[kp]|context_width|ReasoningFormat|Grammar\.|Prompt 0"
 SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
@@ -281,8 +281,13 @@ def test_a_mistake_gets_one_line(ask, arguments, words):
 def test_warnings_name_flags(ask, arguments, flag):
     with pytest.warns(UserWarning) as caught:
         ask("Hi", "--max-new-tokens", 2, *arguments)
-    shown = "\n".join(in_flags(warning.message) for warning in caught)
+    shown = "\n".join(for_command(warning.message) for warning in caught)
     assert flag in shown and not re.search(PYTHON_ARGUMENT, shown)
+
+
+def test_a_message_quotes_the_users_text_as_it_is(ask):
+    text = 'Raise max_new_tokens, reasoning="think"'
+    assert_refused(ask("Hi", "--reasoning", text), f"{text!r}. --reasoning takes auto, none or one of")
 
 
 @pytest.mark.parametrize("arguments", [["generat"], ["keygen"], ["generate", "--top-p", 2], ["generate", "--\x1b[2J"]])

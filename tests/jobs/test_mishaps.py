@@ -16,6 +16,7 @@ from hf_ext.jobs.loading import load_for_generation
 from hf_ext.jobs.rows import InputRows, Prompting
 from hf_ext.jobs.tables import open_table
 from hf_ext.jobs.template import Template
+from hf_ext.wording import Wording, option
 
 run_without_a_model = job_on("./nowhere")
 
@@ -150,8 +151,8 @@ def test_a_value_in_the_wrong_shape_names_its_flag(arguments, words):
 
 def test_a_warning_of_many_rows_does_not_flood_the_terminal(monkeypatch):
     def warn(**_):
-        for text in [*(f"close_at_limit needs {i} tokens." for i in range(50)), "Another."]:
-            print(warnings.formatwarning(text, UserWarning, "", 0), end="")
+        for text in [*(Wording(option("close_at_limit"), f" needs {i} tokens.") for i in range(50)), "Another."]:
+            print(warnings.formatwarning(UserWarning(text), UserWarning, "", 0), end="")
 
     monkeypatch.setattr("hf_ext.cli.app", warn)
     *repeats, other = command().out.splitlines()
