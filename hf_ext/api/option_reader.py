@@ -13,7 +13,7 @@ from hf_ext.options.controls import Budget, Controls
 from hf_ext.options.request import Options
 from hf_ext.options.settings import Settings
 from hf_ext.options.stops import StopArgument, Stops, read_stops
-from hf_ext.plugins.watermark import GumbelLogitsProcessor, picker_of
+from hf_ext.plugins.watermark import GumbelLogitsProcessor
 from hf_ext.reasoning.choice import ReasoningArgument, ReasoningChoice
 from hf_ext.tokens import vocabulary_of
 from hf_ext.tools.format import ToolFormat
@@ -104,16 +104,13 @@ class OptionReader:
     ) -> tuple[Settings, Scheme | None]:
         given = dict(zip(keywords[::2], keywords[1::2], strict=True))
         settings = Settings(self._model, self._tokenizer, given, watermark, has_stop, is_openai)
-        # The plug-in in a caller's list is one more way to ask for a watermark.
-        schemes = {picker_of(item).scheme for item in settings.processors if type(item) is GumbelLogitsProcessor}
-        settings.processors = [item for item in settings.processors if type(item) is not GumbelLogitsProcessor]
-        schemes |= set() if settings.watermark is None else {scheme_of(settings.watermark)}
-        if len(schemes) > 1:
-            raise ValueError("This generate() call has two different watermarks. Pass only one.")
-        for scheme in schemes:
+        if any(isinstance(processor, GumbelLogitsProcessor) for processor in settings.processors):
+            raise TypeError("A GumbelLogitsProcessor is for model.generate(). Here, pass its mark as watermark=.")
+        scheme = None if settings.watermark is None else scheme_of(settings.watermark)
+        if scheme is not None:
             check_markable(scheme, settings.beams, settings.is_greedy, settings.has_foreign_assistant)
         recognise_settings(settings)  # which checks their values
-        return settings, next(iter(schemes), None)
+        return settings, scheme
 
 
 def _stops(stop: StopArgument | None) -> Stops:

@@ -8,7 +8,6 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation.configuration_utils import BaseWatermarkingConfig
 
 from hf_ext.api.openai_fields import OPENAI_FIELDS, translate_fields
-from hf_ext.plugins.watermark import GumbelLogitsProcessor
 from hf_ext.prompts import Prompt
 
 _PROMPTS = ("messages", "prompt", "input_ids")
@@ -113,11 +112,6 @@ def _keeping_the_mark(call: dict[str, Any], own: dict[str, Any]) -> dict[str, An
                 f"A request's {name!r} must be a watermark such as GumbelWatermark(key), got "
                 f"{type(own[name]).__name__}. A request cannot remove the call's watermark."
             )
-    plug_ins = [item for item in call.get("logits_processor") or () if isinstance(item, GumbelLogitsProcessor)]
-    if plug_ins and "logits_processor" in own and not _MARKS & own.keys():
-        listed = list(own["logits_processor"] or ())
-        if not any(isinstance(item, GumbelLogitsProcessor) for item in listed):
-            own["logits_processor"] = listed + plug_ins
     return own
 
 

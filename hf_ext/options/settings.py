@@ -20,7 +20,7 @@ _DEFAULT_TOP_K = 50  # transformers' own
 _LEAST_TEMPERATURE = 1e-6  # as good as greedy, and far from overflowing
 _FLOATS = ("temperature", "repetition_penalty", "encoder_repetition_penalty")
 _NO_PLACE = ("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states")
-_OTHER_SPELLINGS = {"schema": "grammar=", "max_tokens": "max_new_tokens="}
+_OTHER_SPELLINGS = {"schema": "grammar=", "max_tokens": "max_new_tokens=", "cache_params": "cache="}
 # transformers has moved these modes to repositories of code on the hub.
 RETIRED_MODES = ("penalty_alpha", "dola_layers", "force_words_ids", "constraints")
 _PENALTIES = ("presence_penalty", "frequency_penalty")

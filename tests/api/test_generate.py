@@ -153,6 +153,7 @@ def test_an_encoder_decoder_and_sentencepieces_first_space():
         ("a", {"close_at_limit": True}, "needs grammar="),
         ("a", {"input_ids": torch.ones(1, 1)}, "does not go with prompts"),
         (["a", "b"], {"cache": object(), "batch_size": 1}, "one batch"),
+        ("a", {"cache_params": object()}, "Use cache="),
         ("a", {"schema": {}}, "Use grammar="),
         ("a", {"temprature": 1}, "temprature"),
     ],

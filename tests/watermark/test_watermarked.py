@@ -43,7 +43,6 @@ def test_dictated_text_is_not_marked_even_under_a_key_that_flags_it(fast):
         {"watermark": MARK},
         {"watermarking_config": MARK},
         {"generation_config": GenerationConfig(watermarking_config=MARK)},
-        {"logits_processor": [GumbelLogitsProcessor(MARK)]},
     ],
 )
 def test_a_request_cannot_remove_the_calls_mark(call):
@@ -56,6 +55,13 @@ def test_a_request_cannot_remove_the_calls_mark(call):
     for each in ({"temperature": 0}, {"do_sample": False}, {"top_k": 1}):
         with pytest.raises(ValueError, match="cannot be watermarked"):
             generate(MODEL, TOKENIZER, [{"prompt": "a", "watermark": None} | each], **LONG, **call)
+
+
+def test_the_plug_in_is_refused_and_never_dropped():
+    plug_in = {"logits_processor": [GumbelLogitsProcessor(MARK)], "do_sample": True}
+    for own, call in [({}, plug_in), ({"logits_processor": None}, plug_in), (plug_in, {})]:
+        with pytest.raises(TypeError, match="pass its mark as watermark="):
+            generate(MODEL, TOKENIZER, [{"prompt": "a"} | own], **call)
 
 
 def test_the_command_counts_the_answers_that_carry_no_mark(tmp_path, monkeypatch):
