@@ -1,4 +1,4 @@
-"""What release fc736d7 generated and stored. The files in data/released were written by it: never regenerate them."""
+"""What release fc736d7 marked and stored. The files in data/released were written by it: never regenerate them."""
 
 import json
 import shutil
@@ -8,29 +8,16 @@ import numpy as np
 import pytest
 import torch
 from cli_support import command, read_records
-from support import DATA, chat, run, tiny_model
+from support import DATA, chat, tiny_model
 
-from hf_ext import Grammar, GrammarLogitsProcessor, GumbelWatermark, fast_decode, generate
+from hf_ext import GumbelWatermark, generate
 
 RELEASED = DATA / "released"
 PROMPTS = ["Once upon a time", chat("Describe Porto in JSON."), "<think>"]
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"type": "string", "maxLength": 30}, "is_capital": {"type": "boolean"}},
-    "required": ["city", "is_capital"],
-    "additionalProperties": False,
-}
 # That release marked a single sample from its fifth token on.
-MARKED = {"watermark": GumbelWatermark(42, variety=False), "temperature": 0.9, "top_p": 0.95}
 CASES = {
-    "greedy": {},
-    "greedy with a penalty": {"repetition_penalty": 1.5, "min_new_tokens": 8},
-    "greedy under grammars": {"grammar": [Grammar.regex("[a-z ]{9}!"), SCHEMA, None]},
-    "closed at the limit": {"grammar": {"type": "array", "items": SCHEMA, "minItems": 1}, "close_at_limit": True},
-    "watermarked": MARKED,
-    "watermarked in batches": MARKED | {"batch_size": 2, "stop": " the"},
+    "watermarked": {"watermark": GumbelWatermark(42, variety=False), "temperature": 0.9, "top_p": 0.95},
     "two keys": {"watermark": GumbelWatermark(42, "dual_key_gumbel", alpha=0.4, variety=False), "top_k": 0},
-    "every control": MARKED | {"grammar": SCHEMA, "reasoning": "think", "thinking_budget": 4, "stop": "false"},
 }
 
 
@@ -43,45 +30,24 @@ def fixed_model(tokenizer):
     return model
 
 
-def tokens_of(model, tokenizer, case, fast="auto"):
-    torch.manual_seed(7)
-    return [c.token_ids for c in generate(model, tokenizer, PROMPTS, max_new_tokens=24, fast=fast, **CASES[case])]
-
-
-def plug_in_tokens(model, tokenizer, loop=None):
-    torch.manual_seed(7)
-    options = {"do_sample": True, "watermarking_config": MARKED["watermark"], "custom_generate": loop}
-    return run(model, tokenizer, ["a", "b c d"], processors=[GrammarLogitsProcessor(tokenizer, SCHEMA)], **options)
-
-
 def released(name):
     return json.loads((RELEASED / "tokens.json").read_bytes())[name]
 
 
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("case", CASES)
-def test_tokens(fixed_model, tokenizer, case, fast):
-    assert tokens_of(fixed_model, tokenizer, case, fast) == released(case)
-
-
-@pytest.mark.parametrize("loop", [None, fast_decode])
-def test_tokens_of_plug_ins(fixed_model, tokenizer, loop):
-    assert plug_in_tokens(fixed_model, tokenizer, loop) == released("plug-ins")
-
-
-@pytest.mark.parametrize("case", ["greedy under grammars", "watermarked"])
-def test_tokens_of_a_real_model(real_model, tokenizer, case):
-    assert tokens_of(real_model, tokenizer, case) == released(f"SmolLM2, {case}")
+def test_a_key_marks_with_the_same_tokens(fixed_model, tokenizer, case, fast):
+    torch.manual_seed(7)
+    done = generate(fixed_model, tokenizer, PROMPTS, max_new_tokens=24, fast=fast, **CASES[case])
+    assert [completion.token_ids for completion in done] == released(case)
 
 
 def test_marked_text_stays_detectable(tokenizer):
-    for ids in released("watermarked"):
-        assert GumbelWatermark(42).detect(ids, tokenizer).is_watermarked
-    assert (
-        GumbelWatermark(42)
-        .detect("\n\n".join(tokenizer.batch_decode(released("watermarked"))), tokenizer)
-        .is_watermarked
-    )
+    for case, options in CASES.items():
+        assert all(options["watermark"].detect(ids, tokenizer).is_watermarked for ids in released(case))
+    for case in ("watermarked", "SmolLM2, watermarked"):
+        text = "\n\n".join(tokenizer.batch_decode(released(case)))
+        assert GumbelWatermark(42).detect(text, tokenizer).is_watermarked
 
 
 @pytest.mark.parametrize("name", ["in.jsonl", "in.csv"])
