@@ -57,7 +57,7 @@ def classify(
     return [done[question.position] for question in questions]
 
 
-class Question(NamedTuple):
+class LabelQuestion(NamedTuple):
     """A checked prompt."""
 
     position: int
@@ -82,12 +82,12 @@ class Classifier:
         texts = list(self._labels.values())
         self._trie = functools.cache(lambda frame: LabelTrie(spell_labels(tokenizer_of(tokenizer), texts, frame)))
 
-    def read(self, item: object, position: int) -> Question:
+    def read(self, item: object, position: int) -> LabelQuestion:
         prompt, frame = self._framer.read(item, position)
         self._framer.check_length(position, prompt, frame, max(map(len, self._trie(frame).labels)), "the longest label")
-        return Question(position, prompt, frame)
+        return LabelQuestion(position, prompt, frame)
 
-    def run(self, questions: list[Question]) -> Generator[tuple[int, Classification], None, None]:
+    def run(self, questions: list[LabelQuestion]) -> Generator[tuple[int, Classification], None, None]:
         """Yield each question's position and result, in any order."""
         asked = {at: Continuations(prompt, list(frame.lead), self._trie(frame)) for at, prompt, frame in questions}
         with evaluating(self._model):

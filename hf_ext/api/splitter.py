@@ -109,7 +109,7 @@ class ReasoningSplitter:
         """Yield non-empty deltas from a `TextIteratorStreamer` or any other iterable of text."""
         self._check_streamer(chunks)
 
-        def deltas(reading: _Reading) -> Iterator[Delta]:
+        def deltas(reading: _OpenText) -> Iterator[Delta]:
             for chunk in chunks:
                 yield from _unless_empty(reading.feed(chunk))
             yield from _unless_empty(reading.feed("", final=True))
@@ -120,7 +120,7 @@ class ReasoningSplitter:
         """As `stream`, for an `AsyncTextIteratorStreamer` or any other async iterable of text."""
         self._check_streamer(chunks)
 
-        async def deltas(reading: _Reading) -> AsyncIterator[Delta]:
+        async def deltas(reading: _OpenText) -> AsyncIterator[Delta]:
             async for chunk in chunks:
                 for delta in _unless_empty(reading.feed(chunk)):
                     yield delta
@@ -129,11 +129,11 @@ class ReasoningSplitter:
 
         return deltas(self._reading())
 
-    def _reading(self, keeps_gap: bool = True) -> "_Reading":
+    def _reading(self, keeps_gap: bool = True) -> "_OpenText":
         calls = None
         if self._dialect is not None and self._toolbox is not None:
             calls = ToolCallReader(self._dialect, self._toolbox.choice.tools, at_start_only=False)
-        return _Reading(self._start and self._start.copy(), calls, self._endings, keeps_gap)
+        return _OpenText(self._start and self._start.copy(), calls, self._endings, keeps_gap)
 
     def _check_streamer(self, streamer: Any) -> None:
         markers = [] if self._start is None else [*self._start.markers.all]
@@ -161,7 +161,7 @@ def _default_state(choice: ReasoningChoice, template_prompt: bytes) -> Machine |
     return templated if templated is not None and templated.thinking else state
 
 
-class _Reading:
+class _OpenText:
     """One text under way. `endings` are left out of it: markers need special tokens decoded, which brings EOS too."""
 
     def __init__(

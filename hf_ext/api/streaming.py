@@ -26,7 +26,7 @@ class _Stopped(BaseException):
     """Unwinds transformers' loop once the reader has gone."""
 
 
-class _Source:
+class _DeltaSource:
     """On our engine it needs no thread of its own. transformers' loop does, since that cannot be paused."""
 
     def __init__(self, router: Router, requests: list[Request], mode: DeviceMode | None = None) -> None:
@@ -85,7 +85,7 @@ class _Source:
                 self._stops.pop(0)()
 
 
-_sources: WeakSet[_Source] = WeakSet()
+_sources: WeakSet[_DeltaSource] = WeakSet()
 
 
 @atexit.register
@@ -101,7 +101,7 @@ def _event(item: Delta | Finished | BaseException) -> Delta | Finished:
     return item
 
 
-def _deltas(source: _Source) -> Generator[Delta, None, None]:
+def _deltas(source: _DeltaSource) -> Generator[Delta, None, None]:
     items: queue.SimpleQueue[_Item] = queue.SimpleQueue()
     try:
         source.take_mode()
@@ -117,7 +117,7 @@ class Stream:
     """An iterator of deltas. Leaving a `for` loop over it stops generation, even while a variable holds it."""
 
     def __init__(self, router: Router, requests: list[Request]) -> None:
-        self._deltas = _deltas(_Source(router, requests))
+        self._deltas = _deltas(_DeltaSource(router, requests))
 
     def __iter__(self) -> Iterator[Delta]:
         yield from self._deltas  # which passes on the closing of this generator
@@ -135,10 +135,10 @@ class Stream:
 
 
 def async_deltas(router: Router, requests: list[Request]) -> AsyncIterator[Delta]:
-    return _async_deltas(_Source(router, requests))
+    return _async_deltas(_DeltaSource(router, requests))
 
 
-async def _async_deltas(source: _Source) -> AsyncIterator[Delta]:
+async def _async_deltas(source: _DeltaSource) -> AsyncIterator[Delta]:
     async with contextlib.aclosing(_async_events(source, None)) as events:
         async for event in events:
             if isinstance(event, Delta):
@@ -149,10 +149,10 @@ def async_events(
     router: Router, requests: list[Request], mode: DeviceMode, threads: Executor
 ) -> AsyncGenerator[Delta | Finished, None]:
     """The deltas, and each output's completion. Starting and stopping take a moment in one of `threads`."""
-    return _async_events(_Source(router, requests, mode), threads)
+    return _async_events(_DeltaSource(router, requests, mode), threads)
 
 
-async def _async_events(source: _Source, threads: Executor | None) -> AsyncGenerator[Delta | Finished, None]:
+async def _async_events(source: _DeltaSource, threads: Executor | None) -> AsyncGenerator[Delta | Finished, None]:
     loop, items = asyncio.get_running_loop(), asyncio.Queue[_Item]()
 
     def put(item: _Item) -> None:

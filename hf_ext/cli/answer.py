@@ -17,7 +17,7 @@ from hf_ext.jobs.access import Access
 from hf_ext.jobs.chats import as_prompt
 from hf_ext.jobs.downloads import download
 from hf_ext.jobs.generation import record_of
-from hf_ext.jobs.job import Task
+from hf_ext.jobs.job import Job
 from hf_ext.jobs.loading import Checkpoint, load_for_generation
 from hf_ext.jobs.media import data_uri, is_url, locate
 from hf_ext.jobs.precision import default_dtype
@@ -26,17 +26,17 @@ from hf_ext.jobs.records import Record, encode
 from hf_ext.results import Delta
 
 
-def load_for_one(task: Task, text: str, images: list[str]) -> tuple[Any, Any, Any]:
+def load_for_one(job: Job, text: str, images: list[str]) -> tuple[Any, Any, Any]:
     """The model, its tokenizer, and the prompt."""
-    system, raw = task.prompting.system, task.prompting.raw
+    system, raw = job.prompting.system, job.prompting.raw
     if launched_count() > 1:
         raise ValueError("One prompt cannot be shared among processes. Pass --input, or start a single process.")
     prompt = as_prompt(text, system, raw, list(map(_image, images)))
-    checkpoint = Checkpoint(task.model)
+    checkpoint = Checkpoint(job.model)
     if images and (raw or not checkpoint.takes_images):
         raise ValueError("--image needs a vision --model, and the chat template, which --raw turns off.")
-    dtype = task.dtype or default_dtype(checkpoint, Processes().on_cpu)
-    return *load_for_generation(task.model, raw, "auto", dtype, bool(images)), prompt
+    dtype = job.dtype or default_dtype(checkpoint, Processes().on_cpu)
+    return *load_for_generation(job.model, raw, "auto", dtype, bool(images)), prompt
 
 
 def _image(source: str) -> str:
@@ -47,8 +47,8 @@ def _image(source: str) -> str:
     return data_uri(image.getvalue())
 
 
-def answer(task: Task, text: str, images: list[str], options: dict[str, Any], seed: int | None) -> None:
-    model, tokenizer, prompt = load_for_one(task, text, images)
+def answer(job: Job, text: str, images: list[str], options: dict[str, Any], seed: int | None) -> None:
+    model, tokenizer, prompt = load_for_one(job, text, images)
     if seed is not None:
         torch.manual_seed(seed)
     arguments = Arguments(model, tokenizer, **options)

@@ -65,18 +65,18 @@ def classify(
     from hf_ext.api.classify import classify as classify_prompts
     from hf_ext.cli.answer import load_for_one, print_record
     from hf_ext.jobs.classification import Labelling
-    from hf_ext.jobs.job import Task, run_job
+    from hf_ext.jobs.job import Job, run_job
     from hf_ext.prompts.labels import read_labels
 
     read_labels(texts)  # which refuses empty and repeated ones, before the model loads
     settings = {"command": "classify", "label": texts} | batch.given(settings | {"encoding": encoding})
-    task = Task(model, dtype, prompting, functools.partial(Labelling, labels=texts), settings)
+    job = Job(model, dtype, prompting, functools.partial(Labelling, labels=texts), settings)
     if prompt is not None:
-        [found] = classify_prompts(*load_for_one(task, prompt, image or []), texts)
+        [found] = classify_prompts(*load_for_one(job, prompt, image or []), texts)
         print_record(dataclasses.asdict(found))
     else:
         assert source is not None and target is not None
-        batch.report(target, run_job(task, source, target, batch_size))
+        batch.report(target, run_job(job, source, target, batch_size))
 
 
 def _read_labels(given: str, encoding: str | None, stored: list[str] | None) -> list[str]:

@@ -98,7 +98,7 @@ def extract(
     from hf_ext.cli.answer import load_for_one, print_record
     from hf_ext.extraction.function import extract as extract_documents
     from hf_ext.jobs.extraction import Extracting, record_of
-    from hf_ext.jobs.job import Task, run_job
+    from hf_ext.jobs.job import Job, run_job
 
     arguments = {
         "schema": schema_value,
@@ -110,7 +110,7 @@ def extract(
         name.replace("_", "-"): v for name, v in arguments.items()
     }
     method = functools.partial(Extracting, batch_size=batch_size, **arguments)
-    task = Task(
+    job = Job(
         model,
         dtype,
         dataclasses.replace(AS_THEY_ARE, access=access),
@@ -119,13 +119,13 @@ def extract(
         rows=functools.partial(DocumentRows, column=column),
     )
     if source is None or target is None:
-        [found] = extract_documents(*load_for_one(task, text or "", []), **arguments)  # type: ignore[arg-type]
+        [found] = extract_documents(*load_for_one(job, text or "", []), **arguments)  # type: ignore[arg-type]
         print_record(record_of(found))
         if not found.valid:
             batch.fail(found.error)
         return
     results = target if review is None else review.results
-    if (summary := run_job(task, source, results, batch_size)) is None:
+    if (summary := run_job(job, source, results, batch_size)) is None:
         return
     with open_input(source) as table:
         threshold = None

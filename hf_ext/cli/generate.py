@@ -148,15 +148,15 @@ def generate(
 
     from hf_ext.cli.answer import answer
     from hf_ext.jobs.generation import Generation
-    from hf_ext.jobs.job import Task, run_job
+    from hf_ext.jobs.job import Job, run_job
 
     method = functools.partial(Generation, options=arguments, seed=seed)
-    task = Task(model, dtype, prompting, method, batch.given(settings), mark)
+    job = Job(model, dtype, prompting, method, batch.given(settings), mark)
     if prompt is not None:
-        answer(task, prompt, image or [], arguments, seed)
+        answer(job, prompt, image or [], arguments, seed)
     else:
         assert source is not None and target is not None
-        batch.report(target, run_job(task, source, target, batch_size))
+        batch.report(target, run_job(job, source, target, batch_size))
 
 
 def _grammar(schema: Any, strict: bool, regex: str | None, choice: list[str] | None) -> "Grammar | None":

@@ -9,7 +9,7 @@ from hf_ext.sequence.transcript import Transcript
 
 # Hears of each delta, and may get None after a step that made none. It may raise, to stop generation.
 Listener = Callable[[Delta | None], None]
-Results = Generator[tuple[int, Completion], None, None]  # with each request's index, as they finish
+Completions = Generator[tuple[int, Completion], None, None]  # with each request's index, as they finish
 
 
 def by_prompt(requests: list[Request]) -> list[list[Request]]:

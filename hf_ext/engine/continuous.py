@@ -12,7 +12,7 @@ from contextlib import closing
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 
 from hf_ext.devices import DeviceMode, input_device
-from hf_ext.engine.base import Listener, Results, by_prompt, report
+from hf_ext.engine.base import Completions, Listener, by_prompt, report
 from hf_ext.engine.model import base_model, evaluating, logits_width
 from hf_ext.engine.processors import recognise_settings
 from hf_ext.engine.request_rows import begin_row, eos_masks_of
@@ -31,7 +31,7 @@ def run_continuously(
     config: ContinuousBatchingConfig,
     batch_size: int,
     listen: Listener | None,
-) -> Results:
+) -> Completions:
     transcripts: dict[int, Transcript] = {}
     with evaluating(model), closing(_rows(base_model(model), requests, config, batch_size, transcripts)) as rows:
         for row in rows:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from hf_ext.engine.lookup import Evidence, Guess, Lookup
+from hf_ext.engine.lookup import Grounds, GuessedToken, Lookup
 from hf_ext.engine.row import Pick, Row
 from hf_ext.grammar.errors import GrammarError
 
@@ -26,8 +26,8 @@ class Drafter:
     def __init__(self, device: torch.device) -> None:
         self._pass_cost = _PASS_COST_CPU if device.type == "cpu" else _PASS_COST_ACCELERATOR
         self._surcharges = _SURCHARGES_CPU if device.type == "cpu" else {}
-        self._tried: Counter[Evidence] = Counter()
-        self._right: Counter[Evidence] = Counter()
+        self._tried: Counter[Grounds] = Counter()
+        self._right: Counter[Grounds] = Counter()
         self._lookups: WeakKeyDictionary[Row, Lookup] = WeakKeyDictionary()
 
     def draft(self, row: Row, rows: int, size: int) -> list[Pick]:
@@ -58,7 +58,7 @@ class Drafter:
             size += added
         return picks[: gains.index(max(gains)) + 1]
 
-    def _rate(self, evidence: Evidence) -> float:
+    def _rate(self, evidence: Grounds) -> float:
         return (self._right[evidence] + _PRIOR_WEIGHT * evidence.prior) / (self._tried[evidence] + _PRIOR_WEIGHT)
 
     def record(self, row: Row, pick: Pick, token: int) -> None:
@@ -67,7 +67,7 @@ class Drafter:
             self._tried[guess.evidence] += 1
             self._right[guess.evidence] += guess.token == token
 
-    def _guess(self, row: Row, pick: Pick) -> Guess | None:
+    def _guess(self, row: Row, pick: Pick) -> GuessedToken | None:
         if row not in self._lookups:
             ends = row.rules.ends
             self._lookups[row] = Lookup(row.tokens[: row.start], None if ends is None else ends.vocabulary)

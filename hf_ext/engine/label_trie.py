@@ -9,20 +9,20 @@ from hf_ext.devices import send
 
 
 @dataclass(eq=False)
-class Branch:
+class LabelBranch:
     """A prefix of some labels, after which the model's logits are needed. The root is the empty prefix."""
 
-    parent: "Branch | None" = None
+    parent: "LabelBranch | None" = None
     token: int = -1  # the prefix's last
     depth: int = 0
     edges: dict[int, int] = field(default_factory=dict)  # each token that can follow, and that edge's number
-    children: list["Branch"] = field(default_factory=list)
+    children: list["LabelBranch"] = field(default_factory=list)
 
     @property
     def prefix(self) -> tuple[int, ...]:
         return tuple(branch.token for branch in self.path()[1:])
 
-    def path(self) -> list["Branch"]:
+    def path(self) -> list["LabelBranch"]:
         """From the root to itself."""
         branches = [self]
         while (parent := branches[-1].parent) is not None:
@@ -35,14 +35,14 @@ class LabelTrie:
 
     def __init__(self, labels: list[tuple[int, ...]]) -> None:
         self.labels, self.size = labels, 0
-        self.root, self.ends, paths = Branch(), list[Branch](), []  # each label's last branch
-        children: dict[tuple[Branch, int], Branch] = {}
+        self.root, self.ends, paths = LabelBranch(), list[LabelBranch](), []  # each label's last branch
+        children: dict[tuple[LabelBranch, int], LabelBranch] = {}
         for label in labels:
             branch = self.root
             for depth, token in enumerate(label):
                 if depth:
                     if (key := (branch, label[depth - 1])) not in children:
-                        children[key] = Branch(*key, depth)
+                        children[key] = LabelBranch(*key, depth)
                         branch.children.append(children[key])
                     branch = children[key]
                 if token not in branch.edges:
@@ -59,7 +59,7 @@ class LabelTrie:
         return torch.from_numpy(totals).softmax(0).tolist()
 
 
-def score_edges(logits: torch.Tensor, branches: list[Branch], scores: list[np.ndarray]) -> None:
+def score_edges(logits: torch.Tensor, branches: list[LabelBranch], scores: list[np.ndarray]) -> None:
     """Each row of `logits` follows one branch. Write its edges' log-probabilities into that branch's array."""
     places = np.array([(row, token) for row, branch in enumerate(branches) for token in branch.edges]).T.copy()
     found = iter(logits.float().log_softmax(1)[tuple(send(places, logits.device))].tolist())

@@ -20,7 +20,7 @@ _END_OF_PHRASE = re.compile(rb"[,.;:!?]\s|[)\n]| \(|<\|")
 _CLOSERS = (b'",', b'"}', b'"]', b'"')
 
 
-class Evidence(Enum):
+class Grounds(Enum):
     """Why a token is guessed, and the share of such guesses that is taken to be right before any is checked."""
 
     RUN_OF_8 = "the last 8 tokens stand earlier", 0.8
@@ -37,12 +37,12 @@ class Evidence(Enum):
         return self.value[1]
 
 
-_RUNS = {8: Evidence.RUN_OF_8, 4: Evidence.RUN_OF_4, 2: Evidence.RUN_OF_2, 1: Evidence.RUN_OF_1}
+_RUNS = {8: Grounds.RUN_OF_8, 4: Grounds.RUN_OF_4, 2: Grounds.RUN_OF_2, 1: Grounds.RUN_OF_1}
 
 
-class Guess(NamedTuple):
+class GuessedToken(NamedTuple):
     token: int
-    evidence: Evidence
+    evidence: Grounds
 
 
 class Lookup:
@@ -51,7 +51,7 @@ class Lookup:
     def __init__(self, prompt: np.ndarray, vocabulary: Vocabulary | None) -> None:
         self._prompt, self._vocabulary = prompt[-_REACH:], vocabulary
 
-    def guess(self, pick: Pick) -> Guess | None:
+    def guess(self, pick: Pick) -> GuessedToken | None:
         """The best guess that the pick's mask allows."""
         guesses = chain(self._copied_value(pick), _repeated_runs(pick))
         return next((guess for guess in guesses if _allows(pick.mask, guess.token)), None)
@@ -63,7 +63,7 @@ class Lookup:
         pieces = [self._vocabulary[token] for token in self._prompt.tolist()]
         return b"".join(pieces), list(accumulate(map(len, pieces)))
 
-    def _copied_value(self, pick: Pick) -> Iterator[Guess]:
+    def _copied_value(self, pick: Pick) -> Iterator[GuessedToken]:
         """Continue what has been written since a grammar last forced a token, as the prompt continues it.
 
         This goes by bytes, because a word is cut into other tokens after a quote than after a space.
@@ -78,20 +78,20 @@ class Lookup:
             return
         if _END_OF_PHRASE.match(text, end):
             closers = (vocabulary.spell(closer) for closer in _CLOSERS)
-            yield from (Guess(tokens[0], Evidence.END_OF_VALUE) for tokens in closers if len(tokens) == 1)
+            yield from (GuessedToken(tokens[0], Grounds.END_OF_VALUE) for tokens in closers if len(tokens) == 1)
         for token in vocabulary.spell(text[end : ends[bisect_right(ends, end)]])[:1]:
-            yield Guess(token, Evidence.VALUE if len(value) > 2 else Evidence.SHORT_VALUE)
+            yield GuessedToken(token, Grounds.VALUE if len(value) > 2 else Grounds.SHORT_VALUE)
 
 
 def _allows(mask: np.ndarray | None, token: int) -> bool:
     return mask is None or (token < 32 * len(mask) and get_bit(mask, token))
 
 
-def _repeated_runs(pick: Pick) -> Iterator[Guess]:
+def _repeated_runs(pick: Pick) -> Iterator[GuessedToken]:
     """What followed the latest earlier occurrence of the row's last tokens, longest run first."""
     tokens = pick.tokens[-_REACH:]
     # With a character for each token, the search is a string's.
     text = tokens.astype(np.dtype("<u4")).tobytes().decode("utf-32-le", "surrogatepass")
     for size, evidence in _RUNS.items():
         if (at := text.rfind(text[-size:], 0, -1)) >= 0:
-            yield Guess(int(tokens[at + size]), Evidence.FORCED_RUN if pick.bound and not pick.free else evidence)
+            yield GuessedToken(int(tokens[at + size]), Grounds.FORCED_RUN if pick.bound and not pick.free else evidence)

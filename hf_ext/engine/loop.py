@@ -13,7 +13,7 @@ from transformers import LogitsProcessor, MaxLengthCriteria, MaxTimeCriteria, Pr
 
 from hf_ext.devices import input_device, send
 from hf_ext.engine import user_cache
-from hf_ext.engine.base import Listener, Results, by_prompt, report
+from hf_ext.engine.base import Completions, Listener, by_prompt, report
 from hf_ext.engine.loop_scores import LoopScores
 from hf_ext.engine.model import evaluating
 from hf_ext.engine.sampler import add_biases
@@ -77,14 +77,14 @@ class LoopRoute:
             and _uses_torch_generator(first) == _uses_torch_generator(other)
         )
 
-    def run(self, requests: list[Request], listen: Listener | None = None) -> Results:
+    def run(self, requests: list[Request], listen: Listener | None = None) -> Completions:
         batches = self.batches(requests)
         if len(batches) > 1 and any(request.options.settings.user_cache is not None for request in requests):
             raise ValueError("A cache of yours serves one batch, and these prompts need several. Leave it out.")
         for batch in batches:
             ids, mask = self._pad([samples[0] for samples in by_prompt(batch)])
             with evaluating(self.model), _seeded(batch[0], input_device(self.model)):
-                completions = _Batch(batch, ids.shape[1], listen).generate(self.model, ids, mask)
+                completions = _LoopCall(batch, ids.shape[1], listen).generate(self.model, ids, mask)
             yield from completions
 
 
@@ -118,7 +118,7 @@ def _seeded(request: Request, device: torch.device) -> Iterator[None]:
         yield
 
 
-class _Batch(LogitsProcessor):
+class _LoopCall(LogitsProcessor):
     """One call of `model.generate`. It is that call's logits processor and streamer, and has its criterion."""
 
     def __init__(self, requests: list[Request], width: int, listen: Listener | None) -> None:
@@ -137,9 +137,8 @@ class _Batch(LogitsProcessor):
             for sequence, transcript in zip(self._sequences, self._transcripts, strict=True):
                 sequence.transcript = transcript
         self._masker = Masker(settings.pad_id, strict=settings.beams == 1 and not settings.assisted)
-        self._picker = (
-            _Picker(requests, self._start) if settings.do_sample and not _uses_torch_generator(requests[0]) else None
-        )
+        is_seeded = settings.do_sample and not _uses_torch_generator(requests[0])
+        self._picker = _SeededPicker(requests, self._start) if is_seeded else None
         self._past_prompt = False
         counts = [request.options.logprobs for request in requests[:: settings.samples]]
         asked = any(count is not None for count in counts)
@@ -250,7 +249,7 @@ class _Batch(LogitsProcessor):
                 sequence.feed(token)
 
 
-class _Picker(LogitsProcessor):
+class _SeededPicker(LogitsProcessor):
     """Makes the picks that our own engine would, each row under its own seed and key."""
 
     def __init__(self, requests: list[Request], start: int) -> None:

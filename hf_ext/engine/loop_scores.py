@@ -21,7 +21,7 @@ from hf_ext.sequence.masks import Mask, stack
 
 
 @dataclass
-class _Step:
+class _StepScores:
     rows: dict[int, int]  # by key
     logprobs: torch.Tensor
     masks: torch.Tensor | None = None
@@ -32,8 +32,8 @@ class LoopScores(LogitsProcessor):
 
     def __init__(self, counts: list[int], start: int) -> None:
         self._counts, self._start = counts, start
-        self._pending: dict[int, _Step] = {}  # by the length of its outputs
-        self._latest: _Step | None = None
+        self._pending: dict[int, _StepScores] = {}  # by the length of its outputs
+        self._latest: _StepScores | None = None
         self._known: dict[int, TokenScore] = {}
 
     @contextlib.contextmanager
@@ -55,7 +55,7 @@ class LoopScores(LogitsProcessor):
         if (found := running()) is None or found.draft_processors is None:
             outputs = input_ids[:, self._start :].cpu().numpy()
             rows = {key: row for row, key in enumerate(self._keys(outputs))}
-            self._latest = self._pending[outputs.shape[1]] = _Step(rows, scores.float().log_softmax(1))
+            self._latest = self._pending[outputs.shape[1]] = _StepScores(rows, scores.float().log_softmax(1))
         return scores
 
     def restrict(self, masks: list[Mask]) -> None:

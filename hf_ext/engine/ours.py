@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from hf_ext.engine.base import Listener, Results, by_prompt
+from hf_ext.engine.base import Completions, Listener, by_prompt
 from hf_ext.engine.decoding import Decoding, StarvedPicks
 from hf_ext.engine.model import evaluating
 from hf_ext.engine.passes.media import media_span
@@ -38,7 +38,7 @@ class OurRoute:
         self._drafter, self._starved_picks = session.new_drafter(), StarvedPicks()
         self._transcripts: dict[int, Transcript] = {}
 
-    def run(self, requests: list[Request], listen: Listener | None) -> Results:
+    def run(self, requests: list[Request], listen: Listener | None) -> Completions:
         with evaluating(self._model), self._session.checked():
             work = self._work(requests, wants_deltas=listen is not None)
             with contextlib.closing(self._session.engine.run(work)) as events:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from transformers import ContinuousBatchingConfig, PreTrainedModel
 
-from hf_ext.engine.base import Listener, Results
+from hf_ext.engine.base import Completions, Listener
 from hf_ext.engine.continuous import run_continuously
 from hf_ext.engine.dry_run import check_settings
 from hf_ext.engine.loop import LoopRoute
@@ -58,7 +58,7 @@ class Router:
         elif len(all_settings) > 1:  # otherwise the first batch checks them for all
             check_settings(model, [r for r, own in zip(requests, found, strict=True) if own or not options.fast])
 
-    def run(self, requests: list[Request], listen: Listener | None = None) -> Results:
+    def run(self, requests: list[Request], listen: Listener | None = None) -> Completions:
         if (config := self.options.continuous_batching_config) is not None:
             yield from run_continuously(self.model, requests, config, self.options.batch_size, listen)
             return

@@ -15,7 +15,7 @@ from hf_ext.extraction.competition import Candidate, settle
 from hf_ext.extraction.fields import Division, Field
 from hf_ext.extraction.options import read_examples, read_options
 from hf_ext.extraction.prompt import Example, Prompter, search_examples, search_task, writing_task
-from hf_ext.extraction.reader import Reader, Reading
+from hf_ext.extraction.reader import Excerpt, Reader
 from hf_ext.extraction.records import build_record
 from hf_ext.extraction.results import Extraction
 from hf_ext.extraction.windows import Window, cut_windows
@@ -127,7 +127,7 @@ class Extractor:
         with evaluating(self._model):
             for batch in self._batches(documents, self._division.searched) if self.reader else ():
                 assert self.reader is not None
-                for (number, _), found in zip(batch, self.reader.read([reading for _, reading in batch]), strict=True):
+                for (number, _), found in zip(batch, self.reader.read([excerpt for _, excerpt in batch]), strict=True):
                     candidates[number] += found
                 tick()
         if self._writer is not None:
@@ -139,8 +139,8 @@ class Extractor:
             for d, found, own in zip(documents, candidates, written, strict=True)
         ]
 
-    def _batches(self, documents: list[_Document], fields: list[Field]) -> Iterator[list[tuple[int, Reading]]]:
-        batch: list[tuple[int, Reading]] = []
+    def _batches(self, documents: list[_Document], fields: list[Field]) -> Iterator[list[tuple[int, Excerpt]]]:
+        batch: list[tuple[int, Excerpt]] = []
         held = 0.0
         for number, (text, windows, list_windows, tokens) in enumerate(documents):
             wanted: dict[Window, list[Field]] = {}
@@ -148,7 +148,7 @@ class Extractor:
                 for window in windows if field.array is None else list_windows:
                     wanted.setdefault(window, []).append(field)
             for window, own in wanted.items():
-                batch.append((number, Reading(text, window, own)))
+                batch.append((number, Excerpt(text, window, own)))
                 held += tokens * (window.end - window.start) / len(text)
                 if len(batch) == self.batch_size or held >= self._held:
                     yield batch

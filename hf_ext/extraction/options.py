@@ -16,7 +16,7 @@ _NEUTRAL = {"batch_size", "chat_template_kwargs", "fast", "max_new_tokens", "pre
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
-class Options(NamedTuple):
+class ExtractOptions(NamedTuple):
     arguments: Arguments  # for what the model writes
     batch_size: int
     template_kwargs: Mapping[str, Any]
@@ -24,7 +24,7 @@ class Options(NamedTuple):
     shapes_decoding: bool  # whether an option can only take effect if the model writes every value
 
 
-def read_options(model: PreTrainedModel, tokenizer: Any, given: dict[str, Any]) -> Options:
+def read_options(model: PreTrainedModel, tokenizer: Any, given: dict[str, Any]) -> ExtractOptions:
     for name in given.keys() & _REFUSED:
         raise ValueError(f"{name}= does not apply to extract(). Leave it out, or use generate().")
     is_greedy = given.get("do_sample") is False or given.get("temperature") == 0
@@ -43,7 +43,7 @@ def read_options(model: PreTrainedModel, tokenizer: Any, given: dict[str, Any]) 
         raise ValueError("extract() needs a decoder-only model. With an encoder-decoder, use generate() and a grammar.")
     shapes_decoding = bool(thinks or given.keys() - _NEUTRAL)
     batch_size = arguments.engine_options.batch_size
-    return Options(arguments, batch_size, template_kwargs, given.get("fast") is not False, shapes_decoding)
+    return ExtractOptions(arguments, batch_size, template_kwargs, given.get("fast") is not False, shapes_decoding)
 
 
 def read_examples(examples: Iterable[object], division: Division) -> list[Example]:

@@ -26,7 +26,7 @@ _NO_TEXT = "N/A"
 _NOT_WORTH_ASKING = -2.25  # log-odds from which no answer about its kind saves a span
 
 
-class Reading(NamedTuple):
+class Excerpt(NamedTuple):
     """One window of a document, and the fields to look for there."""
 
     document: str
@@ -56,11 +56,12 @@ class Reader:
         self._scorer, self._speller, self._prompter = scorer, speller, prompter
         self.fields, self._examples = fields, examples
 
-    def read(self, readings: list[Reading]) -> list[list[Candidate]]:
-        passages = [Passage(document[window.start : window.end]) for document, window, _ in readings]
-        found = self.clues([(passage, reading.fields) for passage, reading in zip(passages, readings, strict=True)])
+    def read(self, excerpts: list[Excerpt]) -> list[list[Candidate]]:
+        passages = [Passage(document[window.start : window.end]) for document, window, _ in excerpts]
+        found = self.clues([(passage, excerpt.fields) for passage, excerpt in zip(passages, excerpts, strict=True)])
         return [
-            _candidates(r.window, passage, clues) for r, passage, clues in zip(readings, passages, found, strict=True)
+            _candidates(excerpt.window, passage, clues)
+            for excerpt, passage, clues in zip(excerpts, passages, found, strict=True)
         ]
 
     def clues(self, passages: list[tuple[Passage, list[Field]]]) -> list[list[Clue]]:

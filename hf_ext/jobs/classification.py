@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from hf_ext.api.classify import BATCH_SIZE, Classifier, Question
+from hf_ext.api.classify import BATCH_SIZE, Classifier, LabelQuestion
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.rows import InputRow
 from hf_ext.wording import for_command
@@ -30,10 +30,10 @@ class Labelling:
     def probe(self) -> None:
         list(self.run([self._classifier(BATCH_SIZE).read(self._probe, 0)], 1))
 
-    def read(self, rows: list[InputRow]) -> list[Question | str]:
+    def read(self, rows: list[InputRow]) -> list[LabelQuestion | str]:
         return list(map(self._read, rows))
 
-    def _read(self, row: InputRow) -> Question | str:
+    def _read(self, row: InputRow) -> LabelQuestion | str:
         prompt = row.prompt
         if isinstance(prompt, dict):
             prompt = {name: value for name, value in prompt.items() if name not in _FOR_WRITING}
@@ -42,7 +42,7 @@ class Labelling:
         except (ValueError, TypeError) as error:
             return for_command(error)
 
-    def run(self, items: list[Question], batch_size: int) -> Iterator[tuple[int, Record]]:
+    def run(self, items: list[LabelQuestion], batch_size: int) -> Iterator[tuple[int, Record]]:
         questions = [question._replace(position=place) for place, question in enumerate(items)]
         for place, found in self._classifier(batch_size).run(questions):
             yield place, dataclasses.asdict(found) | {"error": ""}

@@ -23,7 +23,7 @@ from hf_ext.jobs.records import Record, Tally
 from hf_ext.jobs.results import Results, begun_job, open_results
 from hf_ext.jobs.retries import indexes_to_retry, replacing_records
 from hf_ext.jobs.rows import InputRow, InputRows, Prompting
-from hf_ext.jobs.schedule import RUN_BATCHES, Work, run_rows
+from hf_ext.jobs.schedule import RUN_BATCHES, RowRunner, run_rows
 from hf_ext.jobs.tables import open_table
 from hf_ext.jobs.tables.table import Table
 from hf_ext.jobs.worker import Method, Worker
@@ -32,7 +32,7 @@ from hf_ext.watermark.mark import scheme_of
 
 
 @dataclass(frozen=True)
-class Task:
+class Job:
     """What to do with each row."""
 
     model: str
@@ -65,11 +65,11 @@ class _Setup(NamedTuple):
     batch_size: int | None
 
 
-def run_job(task: Task, source: str, target: str, batch_size: int | None) -> Summary | None:
+def run_job(job: Job, source: str, target: str, batch_size: int | None) -> Summary | None:
     """Bring `target` up to one record for each row of `source`. Only the main process gets the summary."""
     with join_processes() as processes:
         if processes.rank > 0:
-            _serve(task, processes)
+            _serve(job, processes)
             return None
         if Path(source).is_dir() and Path(target).resolve().is_relative_to(Path(source).resolve()):
             raise ValueError(f"--output must be a file outside the folder {source}, whose files are all input.")
@@ -77,15 +77,15 @@ def run_job(task: Task, source: str, target: str, batch_size: int | None) -> Sum
             raise ValueError(f"--output is the input, {source}, which is never overwritten. Choose another.")
         with open_table(
             source,
-            reads_documents(task.settings),
-            encoding=task.settings.get("encoding"),
-            access=task.prompting.access,
+            reads_documents(job.settings),
+            encoding=job.settings.get("encoding"),
+            access=job.prompting.access,
             stored_digest=begun_job(target).get("input"),
         ) as table:
-            rows = task.rows(table, task.prompting)
-            _warn_of_unfilled(task.prompting, table.columns)
+            rows = job.rows(table, job.prompting)
+            _warn_of_unfilled(job.prompting, table.columns)
             with open_results(target) as results:
-                return _lead(task, processes, rows, results, batch_size)
+                return _lead(job, processes, rows, results, batch_size)
 
 
 def _warn_of_unfilled(prompting: Prompting, columns: list[str]) -> None:
@@ -98,37 +98,37 @@ def _warn_of_unfilled(prompting: Prompting, columns: list[str]) -> None:
             )
 
 
-def _load(task: Task, processes: Processes, setup: _Setup) -> tuple[Worker[Any], Identity]:
-    prompting = task.prompting
-    model, tokenizer = load_for_generation(task.model, prompting.raw, processes.device_map, setup.dtype, setup.images)
-    worker = Worker(task.method(model, tokenizer, as_prompt("Hi", prompting.system, prompting.raw)), setup.batch_size)
-    identity = task.describe(setup.input_digest) | Checkpoint(task.model).describe()
+def _load(job: Job, processes: Processes, setup: _Setup) -> tuple[Worker[Any], Identity]:
+    prompting = job.prompting
+    model, tokenizer = load_for_generation(job.model, prompting.raw, processes.device_map, setup.dtype, setup.images)
+    worker = Worker(job.method(model, tokenizer, as_prompt("Hi", prompting.system, prompting.raw)), setup.batch_size)
+    identity = job.describe(setup.input_digest) | Checkpoint(job.model).describe()
     return worker, identity | {"dtype": str(model.dtype).removeprefix("torch.")}
 
 
-def _serve(task: Task, processes: Processes) -> None:
+def _serve(job: Job, processes: Processes) -> None:
     setup = processes.receive(0)  # comes once the files are found fit, so a mistake costs no loading
-    worker, identity = _load(task, processes, setup)
+    worker, identity = _load(job, processes, setup)
     processes.send(0, identity)
     while (rows := processes.receive(0)) is not None:
         for result in worker(rows):
             processes.send(0, result)
 
 
-def _lead(task: Task, processes: Processes, rows: InputRows, results: Results, batch_size: int | None) -> Summary:
+def _lead(job: Job, processes: Processes, rows: InputRows, results: Results, batch_size: int | None) -> Summary:
     others, table = range(1, processes.count), rows.table
-    results.check(task.describe(table.digest))
-    checkpoint = Checkpoint(task.model)
+    results.check(job.describe(table.digest))
+    checkpoint = Checkpoint(job.model)
     rows = _with_images(rows, checkpoint)
     if results.stored is None:
-        dtype = task.dtype or default_dtype(checkpoint, processes.on_cpu, processes.on_this_machine)
+        dtype = job.dtype or default_dtype(checkpoint, processes.on_cpu, processes.on_this_machine)
     else:  # the first release stored no dtype, and always used the model's own
-        dtype = "auto" if task.dtype == "auto" else results.stored.get("dtype", "auto")
+        dtype = "auto" if job.dtype == "auto" else results.stored.get("dtype", "auto")
     setup = _Setup(table.digest, dtype, checkpoint.takes_images and rows.have_media(), batch_size)
     for rank in others:
         processes.send(rank, setup)
-    worker, identity = _load(task, processes, setup)
-    if results.stored is not None and task.dtype not in (None, "auto", identity["dtype"]):
+    worker, identity = _load(job, processes, setup)
+    if results.stored is not None and job.dtype not in (None, "auto", identity["dtype"]):
         raise results.refusal("--dtype")
     for rank in others:  # each machine has its own command line, and its own copy of the model and the key
         if names := differences(identity, processes.receive(rank)):
@@ -137,7 +137,7 @@ def _lead(task: Task, processes: Processes, rows: InputRows, results: Results, b
     if rows.have_requests:
         _warn_of_bad_requests(rows, results.tally.rows, worker)
 
-    workers: list[Work] = [worker, *(functools.partial(processes.ask, rank) for rank in others)]
+    workers: list[RowRunner] = [worker, *(functools.partial(processes.ask, rank) for rank in others)]
     summary = _work(rows, results, worker.batch_size, workers)
     for rank in others:
         processes.send(rank, None)
@@ -173,7 +173,7 @@ def _warn_of_bad_requests(rows: InputRows, start: int, worker: Worker[Any]) -> N
         warnings.warn(f"{count} of the rows will fail, and the others run. The first is {first}", stacklevel=1)
 
 
-def _work(rows: InputRows, results: Results, batch_size: int, workers: list[Work]) -> Summary:
+def _work(rows: InputRows, results: Results, batch_size: int, workers: list[RowRunner]) -> Summary:
     count, done, again = rows.table.count, results.tally.rows, indexes_to_retry(rows, results)
     left = _rows_from(done, rows)
     # So that skipping the finished rows is not timed. A table cannot be read in two places at once.

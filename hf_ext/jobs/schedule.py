@@ -8,7 +8,7 @@ from hf_ext.jobs.records import Record
 from hf_ext.jobs.rows import InputRow
 
 # Yields each row's index and record, in any order, as they finish.
-Work = Callable[[list[InputRow]], Iterable[tuple[int, Record]]]
+RowRunner = Callable[[list[InputRow]], Iterable[tuple[int, Record]]]
 
 # A worker starts a new row whenever one ends, so its batch is full except at the end of a run. Long runs make that
 # rare, and short ones bound the memory and the work that a kill loses.
@@ -21,7 +21,7 @@ def run_rows(
     rows: Iterator[InputRow],
     count: int,
     batch_size: int,
-    workers: Sequence[Work],
+    workers: Sequence[RowRunner],
     save: Callable[[list[Record]], None],
 ) -> None:
     """Save a record for each of `rows`, of which there are `count`. The first worker runs in this thread."""
@@ -53,7 +53,7 @@ class _Schedule:
         self._save_failed = False
         self.error: BaseException | None = None
 
-    def drive(self, worker: Work) -> None:
+    def drive(self, worker: RowRunner) -> None:
         try:
             while run := self._take():
                 for index, record in worker(run):

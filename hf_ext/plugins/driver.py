@@ -18,7 +18,7 @@ from hf_ext.sequence.sequence import Sequence
 from hf_ext.tokens import as_ids
 
 
-class _Step(NamedTuple):
+class _StepMasks(NamedTuple):
     input_ids: torch.Tensor
     sequences: list[Sequence]
     masks: list[Mask]
@@ -99,12 +99,12 @@ class Driver:
         pad_id, strict = self._pad_id if call.own_loop else call.pad_id, call.num_beams == 1 and not call.assisted
         return Masker(pad_id, strict)
 
-    def _step(self, call: Call, input_ids: torch.Tensor, ends: EosMasks) -> _Step:
+    def _step(self, call: Call, input_ids: torch.Tensor, ends: EosMasks) -> _StepMasks:
         """A step is kept until the next, since a budget asks for it too."""
-        latest: list[_Step] = call.state((self, _Step), list)
+        latest: list[_StepMasks] = call.state((self, _StepMasks), list)
         if call.own_loop or not latest or latest[0].input_ids is not input_ids:
             sequences = self.sequences(call, input_ids)
-            latest[:] = [_Step(input_ids, sequences, [sequence.fill(ends) for sequence in sequences])]
+            latest[:] = [_StepMasks(input_ids, sequences, [sequence.fill(ends) for sequence in sequences])]
         return latest[0]
 
 

@@ -12,7 +12,7 @@ from hf_ext.prompts.history import PROBE_TOOL, HistoryShaper
 from hf_ext.prompts.media import Media, check_kinds, process
 from hf_ext.prompts.messages import Message, media_parts, parts_of, read_chat, texts_in
 from hf_ext.prompts.prefill import opened_tag, without_empty_block
-from hf_ext.prompts.shield import Rewritten, Shield, is_covered
+from hf_ext.prompts.shield import EditedIds, Shield, is_covered
 from hf_ext.tokens import vocabulary_of
 from hf_ext.tokens.chats import chat_ids, chat_text, is_processor, renders_in_code, takes_chats, tokenizer_of
 from hf_ext.wording import Term, Wording, about_prompt, prompt_at
@@ -122,7 +122,7 @@ class PromptEncoder:
             self._shields[template] = Shield(self._tokenizer, self._processor, template or "")
         return self._shields[template]
 
-    def _rewrite(self, shield: Shield, opened: str, ids: list[int]) -> Rewritten:
+    def _rewrite(self, shield: Shield, opened: str, ids: list[int]) -> EditedIds:
         prompt = shield.uncover(ids)
         return without_empty_block(vocabulary_of(self._tokenizer), prompt, opened) if opened else prompt
 

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hf_ext.extras import install_advice
 from hf_ext.prompts.messages import Message, media_parts
-from hf_ext.prompts.shield import Rewritten
+from hf_ext.prompts.shield import EditedIds
 from hf_ext.wording import about_prompt
 
 # The attributes under which a processor keeps what reads each kind. It ignores a kind for which it has none.
@@ -32,7 +32,7 @@ class Media:
     processor: Any
     messages: list[Message]
     options: dict[str, Any]
-    rewrite: Callable[[list[int]], Rewritten] | None = None
+    rewrite: Callable[[list[int]], EditedIds] | None = None
 
     @property
     def kinds(self) -> list[str]:

@@ -3,7 +3,7 @@
 import re
 
 from hf_ext.prompts.messages import Message, parts_of
-from hf_ext.prompts.shield import Rewritten
+from hf_ext.prompts.shield import EditedIds
 from hf_ext.tokens import Vocabulary
 
 _OPENER = re.compile(r"\s*<([^<>/\s]+)>")
@@ -18,7 +18,7 @@ def opened_tag(message: Message) -> str:
     return opener[1] if opener and f"</{opener[1]}>" not in text else ""
 
 
-def without_empty_block(vocabulary: Vocabulary, prompt: Rewritten, tag: str) -> Rewritten:
+def without_empty_block(vocabulary: Vocabulary, prompt: EditedIds, tag: str) -> EditedIds:
     opener, closer = (re.escape(text.encode()) for text in (f"<{tag}>", f"</{tag}>"))
     data = vocabulary.join(prompt.ids)
     # The prefill's own opener is the last, and the template's block stands just before it.
@@ -31,4 +31,4 @@ def without_empty_block(vocabulary: Vocabulary, prompt: Rewritten, tag: str) -> 
         kept -= 1
         size -= len(vocabulary[prompt.ids[kept]])
     tail = vocabulary.encode(data[size : block.start()] + data[block.end() :], vocabulary.special)
-    return Rewritten(prompt.ids[:kept] + tail, prompt.origins[:kept] + prompt.origins[-1:] * len(tail))
+    return EditedIds(prompt.ids[:kept] + tail, prompt.origins[:kept] + prompt.origins[-1:] * len(tail))

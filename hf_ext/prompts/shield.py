@@ -21,7 +21,7 @@ _BREAK = "".join(secrets.choice(string.ascii_lowercase) for _ in range(20))
 _KNOWN_MARKER = re.compile(r"<[|｜].*>|<.*[|｜]>|</?(\w+:)?(think|tool_call|tool_response)\w*>")
 
 
-class Rewritten(NamedTuple):
+class EditedIds(NamedTuple):
     ids: list[int]
     origins: list[int]  # for each, the index of the old token that it stands for
 
@@ -78,7 +78,7 @@ class Shield:
         end = text.rstrip()
         return any(end.endswith(control[:size]) for control in self._texts for size in range(1, len(control)))
 
-    def uncover(self, ids: list[int]) -> Rewritten:
+    def uncover(self, ids: list[int]) -> EditedIds:
         new, origins = list[int](), list[int]()
         for is_control, run in itertools.groupby(enumerate(ids), lambda pair: pair[1] in self._controls):
             places, tokens = map(list, zip(*run, strict=True))
@@ -87,4 +87,4 @@ class Shield:
                 places = places[:1] * len(tokens)
             new += tokens
             origins += places
-        return Rewritten(new, origins)
+        return EditedIds(new, origins)

@@ -18,7 +18,7 @@ _PACKAGES = ("hf-ext", "torch", "transformers", "accelerate", "llguidance", "num
 Check = Callable[[], str | None]  # which returns what is wrong
 
 
-class Line(NamedTuple):
+class ReportLine(NamedTuple):
     text: str
     has_failed: bool = False
 
@@ -31,14 +31,14 @@ def _devices() -> list[torch.device]:
     return found
 
 
-def describe_machine() -> Iterator[Line]:
-    yield Line(f"Python {platform.python_version()} on {platform.platform()}")
-    yield Line(", ".join(f"{name} {_installed(name)}" for name in _PACKAGES))
+def describe_machine() -> Iterator[ReportLine]:
+    yield ReportLine(f"Python {platform.python_version()} on {platform.platform()}")
+    yield ReportLine(", ".join(f"{name} {_installed(name)}" for name in _PACKAGES))
     for device in _devices():
         if device.type == "cpu":
-            yield Line(f"cpu: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
+            yield ReportLine(f"cpu: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
         else:
-            yield Line(f"{device}: {getattr(torch.get_device_module(device), 'get_device_name', str)(device)}")
+            yield ReportLine(f"{device}: {getattr(torch.get_device_module(device), 'get_device_name', str)(device)}")
 
 
 def _installed(name: str) -> str:
@@ -48,7 +48,7 @@ def _installed(name: str) -> str:
         return "absent"
 
 
-def check_machine() -> Iterator[Line]:
+def check_machine() -> Iterator[ReportLine]:
     """Of several accelerators, the first gets every check, and the second shares a model with it."""
     host, *others = _devices()
     for device in [host, *others[:1]]:
@@ -66,27 +66,27 @@ def check_machine() -> Iterator[Line]:
         yield _outcome(f"one model on {pair[0]} and {pair[1]}", functools.partial(models.on_two_devices, *pair))
 
 
-def check_model(model: PreTrainedModel, tokenizer: Any) -> Iterator[Line]:
+def check_model(model: PreTrainedModel, tokenizer: Any) -> Iterator[ReportLine]:
     places = ", ".join(sorted({str(parameter.device) for parameter in model.parameters()}))
-    yield Line(f"model: {model.config.model_type} in {str(model.dtype).removeprefix('torch.')}, on {places}")
+    yield ReportLine(f"model: {model.config.model_type} in {str(model.dtype).removeprefix('torch.')}, on {places}")
     if (reason := models.loop_reason(model, tokenizer)) is not None:
-        yield Line(f"route: transformers' loop, since {reason}")
+        yield ReportLine(f"route: transformers' loop, since {reason}")
     else:
-        yield Line("route: hf_ext's engine")
+        yield ReportLine("route: hf_ext's engine")
         yield _outcome("tokens against transformers' loop", functools.partial(models.disagreement, model, tokenizer))
     for count in (1, 8):
         ours, plain = models.speeds(model, tokenizer, count)
-        yield Line(
+        yield ReportLine(
             f"speed on free text, batch {count}: {ours:.1f} tokens a second, "
             f"against {plain:.1f} in model.generate ({ours / plain:.2f}x)"
         )
 
 
-def _outcome(name: str, check: Check) -> Line:
+def _outcome(name: str, check: Check) -> ReportLine:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "hf_ext's Triton kernel")  # which would pass by falling back
         try:
             problem = check()
         except Exception as error:
             problem = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-    return Line(f"ok      {name}" if problem is None else f"FAILED  {name}: {problem}", problem is not None)
+    return ReportLine(f"ok      {name}" if problem is None else f"FAILED  {name}: {problem}", problem is not None)

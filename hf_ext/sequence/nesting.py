@@ -41,7 +41,7 @@ class Nesting(NamedTuple):
         return Nesting(brackets, in_string, escaped)
 
 
-class Leaf(NamedTuple):
+class LeafBytes(NamedTuple):
     """A scalar, or an empty array or object, with its offsets in bytes."""
 
     path: Path
@@ -49,7 +49,7 @@ class Leaf(NamedTuple):
     end: int
 
 
-def leaves(text: bytes) -> Iterator[Leaf]:
+def leaves(text: bytes) -> Iterator[LeafBytes]:
     """`text` is JSON, or a beginning of it."""
     path: list[int | str | None] = []  # None in an object before a key
     for lexeme in _LEXEME.finditer(text):
@@ -66,4 +66,4 @@ def leaves(text: bytes) -> Iterator[Leaf]:
             except ValueError:  # the text ends inside a key
                 return
         elif word != b":":
-            yield Leaf(tuple(step for step in path if step is not None), *lexeme.span())
+            yield LeafBytes(tuple(step for step in path if step is not None), *lexeme.span())

@@ -22,7 +22,7 @@ from hf_ext.grammar.errors import GrammarError
 from hf_ext.results import Delta
 from hf_ext.server.bodies import Body, ChatBody, TextBody, read_body
 from hf_ext.server.errors import Refusal
-from hf_ext.server.reading import Call, Reader
+from hf_ext.server.reading import BodyReader, ClientCall
 from hf_ext.server.replies import Json, Reply
 
 _MOST_BODY_BYTES = 32 << 20
@@ -33,7 +33,7 @@ _log = logging.getLogger("hf_ext.server")
 
 
 class App:
-    def __init__(self, reader: Reader, model_name: str, api_key: str, mode: DeviceMode) -> None:
+    def __init__(self, reader: BodyReader, model_name: str, api_key: str, mode: DeviceMode) -> None:
         self._reader, self._name, self._mode = reader, model_name, mode
         self._authorization, self._created, self._accepted = f"Bearer {api_key}".encode(), int(time.time()), 0
         self._threads = ThreadPoolExecutor(_MOST_REQUESTS, "hf_ext.server")  # so that a slow grammar has its own
@@ -83,7 +83,7 @@ class App:
         self._check_queue()
         self._accepted += 1
         try:
-            call: Call = await self._in_thread(lambda: self._reader.read(read_body(kind, data)))
+            call: ClientCall = await self._in_thread(lambda: self._reader.read(read_body(kind, data)))
         except BaseException:
             self._accepted -= 1
             raise
@@ -106,7 +106,7 @@ class App:
         self._accepted -= 1
         chunks.put_nowait(None)
 
-    async def _generate(self, call: Call, reply: Reply, put: Callable[[Json], None] | None) -> None:
+    async def _generate(self, call: ClientCall, reply: Reply, put: Callable[[Json], None] | None) -> None:
         turns = self._turns.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(self._reader.batch_size))
         async with (
             turns,

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ext.devices import DeviceMode, input_device
 from hf_ext.extras import import_extra
-from hf_ext.server.reading import Reader
+from hf_ext.server.reading import BodyReader
 
 _GRACE = 1  # seconds that open requests get when the server closes
 
@@ -88,7 +88,7 @@ def serve(
     import_extra("starlette", "serve", "serve()")
     from hf_ext.server.app import App
 
-    reader, key = Reader(model, tokenizer, options), api_key or f"sk-{secrets.token_urlsafe(32)}"
+    reader, key = BodyReader(model, tokenizer, options), api_key or f"sk-{secrets.token_urlsafe(32)}"
     name = PurePath(model.name_or_path or model.config.model_type)
     shown = name.name if name.is_absolute() else name.as_posix()  # clients need not learn of this machine's folders
     return Server(App(reader, shown, key, DeviceMode.current(input_device(model))), key, host, port)

@@ -25,13 +25,13 @@ _MISTAKES = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 _LEAST_RANDOMNESS = 0.1  # for a temperature or a top_p, below which sampling is all but greedy
 
 
-class Call(NamedTuple):
+class ClientCall(NamedTuple):
     body: Body
     router: Router
     requests: list[Request]
 
 
-class Reader:
+class BodyReader:
     """Building one checks the owner's options."""
 
     def __init__(self, model: PreTrainedModel, tokenizer: Any, options: dict[str, Any]) -> None:
@@ -53,7 +53,7 @@ class Reader:
         if self._owns_cache:
             self._options["prefix_cache"].clear()
 
-    def read(self, body: Body) -> Call:
+    def read(self, body: Body) -> ClientCall:
         # A seed of our own, since one from torch's generator would disturb a training run.
         seed = {"seed": secrets.randbits(63)} if body.seed is None and self._options.get("seed") is None else {}
         fields = {"model": ""} | self._fields(body) | seed
@@ -61,7 +61,7 @@ class Reader:
             arguments = self._arguments.afresh()
             requests = [self._capped(request) for request in arguments.requests([fields])]
             options = dataclasses.replace(arguments.engine_options, in_order=True)
-            return Call(body, Router(self._model, requests, options), requests)
+            return ClientCall(body, Router(self._model, requests, options), requests)
         except _MISTAKES as error:
             name = self._at_fault(fields)
             code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None

@@ -9,7 +9,7 @@ from typing import Any
 
 from hf_ext.results import Completion, Delta, ToolCall
 from hf_ext.server.bodies import ChatBody
-from hf_ext.server.reading import Call
+from hf_ext.server.reading import ClientCall
 
 Json = dict[str, Any]
 
@@ -19,7 +19,7 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity
 class Reply:
     """To one call, whole or in chunks."""
 
-    def __init__(self, call: Call, model_name: str) -> None:
+    def __init__(self, call: ClientCall, model_name: str) -> None:
         self._call, self._is_chat = call, isinstance(call.body, ChatBody)
         self._vocabulary = call.requests[0].options.controls.vocabulary
         name = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"

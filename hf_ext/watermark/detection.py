@@ -82,7 +82,7 @@ def verdict(found: Detection) -> str:
     return f"{outcome} (p = {p_value}, tokens scored: {found.num_scored_tokens:,})"
 
 
-class _Judged(NamedTuple):
+class _JudgedHypothesis(NamedTuple):
     """One way to read the input: its share of the threshold, a reading for each group, and the judge's races."""
 
     share: float
@@ -177,7 +177,7 @@ def locate(groups: list[KeyGroup], text_or_ids: Any, tokenizer: Any, model: Any,
 
 def _judged(
     groups: list[KeyGroup], hypotheses: list[Hypothesis], tokenizer: Any, model: Any, prompt: Any
-) -> Iterator[_Judged]:
+) -> Iterator[_JudgedHypothesis]:
     """Each distinct text is judged once, for all groups and for all its hypotheses."""
     prompt_ids = None if prompt is None else read_prompt(prompt, tokenizer)
     widths = {group.context_width for group in groups}
@@ -196,7 +196,7 @@ def _judged(
                     stacklevel=4,
                 )
         for share, by_width in alike:
-            yield _Judged(share, {group: by_width[group.context_width] for group in groups}, candidates)
+            yield _JudgedHypothesis(share, {group: by_width[group.context_width] for group in groups}, candidates)
 
 
 def _check_threshold(threshold: Any) -> None:

@@ -19,7 +19,7 @@ OPENING_NATS = 8.0
 
 
 @dataclass(slots=True)
-class _Node:
+class _OpeningToken:
     """A token of an opening, with the tokens that have been picked after it."""
 
     surprisal: float = 0.0
@@ -34,17 +34,17 @@ class Openings:
     """
 
     def __init__(self) -> None:
-        self._roots: dict[Hashable, _Node] = {}
+        self._roots: dict[Hashable, _OpeningToken] = {}
 
-    def unfinished(self, names: Sequence[Hashable | None], outputs: np.ndarray) -> dict[int, _Node]:
+    def unfinished(self, names: Sequence[Hashable | None], outputs: np.ndarray) -> dict[int, _OpeningToken]:
         """The rows that are still in their opening. A name tells a row from others, and None means no variety."""
         found = {}
         for row, name in enumerate(names):
             if name is None:
                 continue
-            node, nats_left = self._roots.setdefault(name, _Node()), OPENING_NATS
+            node, nats_left = self._roots.setdefault(name, _OpeningToken()), OPENING_NATS
             for token in map(int, outputs[row]):
-                node = node.children.get(token) or node.children.setdefault(token, _Node())
+                node = node.children.get(token) or node.children.setdefault(token, _OpeningToken())
                 nats_left -= node.surprisal
                 if nats_left <= 0:
                     break
@@ -52,7 +52,7 @@ class Openings:
                 found[row] = node
         return found
 
-    def record(self, unfinished: dict[int, _Node], scores: torch.Tensor, tokens: torch.Tensor) -> None:
+    def record(self, unfinished: dict[int, _OpeningToken], scores: torch.Tensor, tokens: torch.Tensor) -> None:
         """Note the picks of the rows that `unfinished` returned. `scores` and `tokens` hold all rows."""
         if not unfinished:
             return
@@ -60,4 +60,4 @@ class Openings:
         picked = tokens[rows]
         nats = surprisals(scores[rows], None, Truncation(), picked)
         for node, token, surprisal in zip(unfinished.values(), picked.tolist(), nats.tolist(), strict=True):
-            node.children.setdefault(token, _Node()).surprisal = surprisal
+            node.children.setdefault(token, _OpeningToken()).surprisal = surprisal

@@ -290,9 +290,9 @@ def test_a_client_that_leaves_frees_its_rows(server, streams):
 
 
 def test_a_slow_grammar_holds_up_nobody(server, monkeypatch):
-    usual, release = reading.Reader.read, threading.Event()
+    usual, release = reading.BodyReader.read, threading.Event()
     monkeypatch.setattr(
-        reading.Reader, "read", lambda self, body: (body.seed and release.wait(20), usual(self, body))[1]
+        reading.BodyReader, "read", lambda self, body: (body.seed and release.wait(20), usual(self, body))[1]
     )
     with ThreadPoolExecutor(20) as pool:
         slow = [pool.submit(post, server, {"messages": chat(), "seed": 1, "max_tokens": 1}) for _ in range(20)]

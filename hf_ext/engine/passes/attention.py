@@ -12,7 +12,7 @@ from hf_ext.engine.passes.batch import Feed
 from hf_ext.engine.passes.cascade import Cascade, takes_cascade
 from hf_ext.engine.passes.flash import FlashRows, takes_flash
 from hf_ext.engine.passes.groups import MOST_GATHERED, Group, gathered, joined
-from hf_ext.engine.passes.keys import Keys, Piece, as_selection, count_keys, select
+from hf_ext.engine.passes.keys import KeyPiece, Keys, as_selection, count_keys, select
 
 Kernel = Callable[..., tuple[torch.Tensor, torch.Tensor | None]]
 
@@ -65,8 +65,8 @@ class _Plan:
         self.order = as_selection(np.argsort(tokens)[(tokens < 0).sum() :])
 
 
-def _portions(pieces: dict[Feed, list[Piece]]) -> Iterator[dict[Feed, list[Piece]]]:
-    portion, size = dict[Feed, list[Piece]](), 0
+def _portions(pieces: dict[Feed, list[KeyPiece]]) -> Iterator[dict[Feed, list[KeyPiece]]]:
+    portion, size = dict[Feed, list[KeyPiece]](), 0
     for feed, own in pieces.items():
         if portion and size + count_keys(own) > MOST_GATHERED:
             yield portion

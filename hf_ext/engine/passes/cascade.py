@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hf_ext.engine.passes.groups import Group, gathered, in_place
-from hf_ext.engine.passes.keys import Keys, Stretch
+from hf_ext.engine.passes.keys import Keys, KeyStretch
 
 _WORTH_A_CALL = 384 << 10  # bytes of keys and values that would otherwise be copied
 _MANY_QUERIES = 64  # a dense mask for more is worth avoiding
@@ -23,7 +23,7 @@ def takes_cascade(queries: torch.Tensor, values: torch.Tensor) -> bool:
 
 class Cascade:
     def __init__(self, keys: Keys, entry_bytes: int) -> None:
-        feeds, long, short = list(keys.batch.feeds.values()), list[Stretch](), list[Stretch]()
+        feeds, long, short = list(keys.batch.feeds.values()), list[KeyStretch](), list[KeyStretch]()
         for stretch in keys.stretches:
             copied = (stretch.stop - stretch.first) * len(stretch.readers) * entry_bytes
             is_a_prompt = any(feed.size > _MANY_QUERIES for feed in stretch.readers)
@@ -58,7 +58,7 @@ class Cascade:
         return (results.unflatten(0, (-1, self._parts)) * weights[..., None]).sum(1).to(queries.dtype)
 
 
-def _old_and_new(stretch: Stretch) -> list[Stretch]:
+def _old_and_new(stretch: KeyStretch) -> list[KeyStretch]:
     """Part the keys that all readers see from those that need a mask, if the mask would be large."""
     cut = min(feed.begin for feed in stretch.readers)
     if stretch.first < cut < stretch.stop and sum(feed.size for feed in stretch.readers) > _MANY_QUERIES:

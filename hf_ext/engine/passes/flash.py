@@ -7,7 +7,7 @@ import torch
 
 from hf_ext.devices import Index
 from hf_ext.engine.passes.batch import Feed
-from hf_ext.engine.passes.keys import Keys, Piece, as_selection, count_keys, select
+from hf_ext.engine.passes.keys import KeyPiece, Keys, as_selection, count_keys, select
 
 _HALF = (torch.float16, torch.bfloat16)
 _HEAD_SIZES = range(8, 257, 8)
@@ -35,7 +35,7 @@ def _has_flash(device: torch.device) -> bool:
 class FlashRows:
     """A row for each feed, whose queries are the last of its keys."""
 
-    def __init__(self, keys: Keys, pieces: dict[Feed, list[Piece]]) -> None:
+    def __init__(self, keys: Keys, pieces: dict[Feed, list[KeyPiece]]) -> None:
         self.tokens, self._window = keys.tokens_of(pieces), keys.reach.size
         entries = [np.arange(first, stop) + base for own in pieces.values() for first, stop, base in own]
         self._queries, self._entries = as_selection(self.tokens), as_selection(np.concatenate(entries))

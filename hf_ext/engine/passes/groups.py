@@ -9,7 +9,7 @@ import torch
 from hf_ext.devices import Index
 from hf_ext.engine.memory.layout import Reach
 from hf_ext.engine.passes.batch import Feed
-from hf_ext.engine.passes.keys import Keys, Piece, Stretch, as_selection, count_keys, select
+from hf_ext.engine.passes.keys import KeyPiece, Keys, KeyStretch, as_selection, count_keys, select
 
 MOST_GATHERED = 1 << 16  # keys in one call, which bounds the memory of a copy
 _NEVER = np.iinfo(np.int64).max  # the position of padding among keys
@@ -57,12 +57,12 @@ def _hidden(reach: Reach, queries: torch.Tensor, keys: torch.Tensor) -> torch.Te
     return keys > queries if reach.size is None else (keys > queries) | (keys < reach.first_seen(queries))
 
 
-def in_place(keys: Keys, stretch: Stretch) -> Group:
+def in_place(keys: Keys, stretch: KeyStretch) -> Group:
     positions = np.arange(stretch.first, stretch.stop)[None]
     return Group(keys, keys.tokens_of(stretch.readers)[None], positions + stretch.base, positions)
 
 
-def gathered(keys: Keys, pieces: dict[Feed, list[Piece]], few_queries: int, few_keys: int) -> Iterator[Group]:
+def gathered(keys: Keys, pieces: dict[Feed, list[KeyPiece]], few_queries: int, few_keys: int) -> Iterator[Group]:
     """A row for each feed. Feeds of like size go together, where all that have only so few are alike."""
     classes: dict[tuple[int, int], list[Feed]] = defaultdict(list)
     for feed, own in pieces.items():
@@ -74,7 +74,7 @@ def gathered(keys: Keys, pieces: dict[Feed, list[Piece]], few_queries: int, few_
             yield _padded(keys, {feed: pieces[feed] for feed in feeds[first : first + rows]})
 
 
-def _padded(keys: Keys, pieces: dict[Feed, list[Piece]]) -> Group:
+def _padded(keys: Keys, pieces: dict[Feed, list[KeyPiece]]) -> Group:
     tokens = np.full((len(pieces), max(feed.size for feed in pieces)), -1)
     positions = np.full((len(pieces), max(map(count_keys, pieces.values()))), _NEVER)
     entries = np.empty_like(positions)

@@ -15,7 +15,7 @@ from hf_ext.engine.passes.batch import Batch, Feed
 
 
 @dataclass(eq=False)
-class Stretch:
+class KeyStretch:
     """The positions from `first` up to `stop`, of one run or of several in a row. Position p is entry `base + p`."""
 
     first: int
@@ -24,7 +24,7 @@ class Stretch:
     readers: list[Feed]
 
 
-class Piece(NamedTuple):
+class KeyPiece(NamedTuple):
     """The part of a stretch that one feed sees."""
 
     first: int
@@ -47,16 +47,16 @@ class Keys:
 
     def __init__(self, batch: Batch, reach: Reach, gathered: bool = False) -> None:
         self.batch, self.reach = batch, reach
-        by_run: dict[Run, Stretch] = {}
+        by_run: dict[Run, KeyStretch] = {}
         for feed in batch.feeds.values():
             run, seen = feed.run, reach.first_seen(feed.begin)
             while run.parent is not None and run.end > seen:
                 if run not in by_run:
-                    by_run[run] = Stretch(run.end, batch.reached(run), run.extents[reach].base, [])
+                    by_run[run] = KeyStretch(run.end, batch.reached(run), run.extents[reach].base, [])
                 by_run[run].first = min(by_run[run].first, max(run.start, seen))
                 by_run[run].readers.append(feed)
                 run = run.parent
-        self.stretches: list[Stretch] = []  # each after those of its ancestors
+        self.stretches: list[KeyStretch] = []  # each after those of its ancestors
         for run in sorted(by_run, key=lambda run: run.start):
             own, above = by_run[run], by_run.get(run.parent or run, by_run[run])
             if above is not own and (above.base, above.stop, above.readers) == (own.base, own.first, own.readers):
@@ -77,14 +77,14 @@ class Keys:
         bases = [run.extents[self.reach].base for run in self.batch.feeds]
         return as_selection(self.batch.positions + self.batch.per_token(bases))
 
-    def pieces(self, stretches: Iterable[Stretch]) -> dict[Feed, list[Piece]]:
+    def pieces(self, stretches: Iterable[KeyStretch]) -> dict[Feed, list[KeyPiece]]:
         """What each feed sees of these stretches, in order. A feed that sees nothing is left out."""
-        found: dict[Feed, list[Piece]] = {feed: [] for feed in self.batch.feeds.values()}
+        found: dict[Feed, list[KeyPiece]] = {feed: [] for feed in self.batch.feeds.values()}
         for stretch in stretches:
             for feed in stretch.readers:
                 first, stop = max(stretch.first, self.reach.first_seen(feed.begin)), min(stretch.stop, feed.end)
                 if first < stop:
-                    found[feed].append(Piece(first, stop, stretch.base))
+                    found[feed].append(KeyPiece(first, stop, stretch.base))
         return {feed: pieces for feed, pieces in found.items() if pieces}
 
     def tokens_of(self, feeds: Iterable[Feed]) -> np.ndarray:
@@ -93,5 +93,5 @@ class Keys:
         return np.concatenate([np.arange(offsets[feed], offsets[feed] + feed.size) for feed in feeds])
 
 
-def count_keys(pieces: list[Piece]) -> int:
+def count_keys(pieces: list[KeyPiece]) -> int:
     return sum(piece.stop - piece.first for piece in pieces)

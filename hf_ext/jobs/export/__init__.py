@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hf_ext.jobs.access import Access
-from hf_ext.jobs.export.columns import Layout
+from hf_ext.jobs.export.columns import ColumnLayout
 from hf_ext.jobs.export.writers import write_delimited, write_parquet
 from hf_ext.jobs.identity import Identity, reads_documents
 from hf_ext.jobs.records import Record
@@ -39,7 +39,7 @@ def export_table(results: str, source: str, target: str, separator: str | None, 
         if stored["input"] != table.digest:
             raise ValueError(f"{results} was made from another input than {table.name}, or that has changed since.")
         check_size(target, table)
-        layout = Layout(table.columns, joined_rows(table, results))
+        layout = ColumnLayout(table.columns, joined_rows(table, results))
         header = [column.name for column in layout.columns]
         rows = functools.partial(joined_rows, table, results, layout.records)  # a running job has added more by now
         with replacing(target) as path:

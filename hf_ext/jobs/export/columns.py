@@ -8,7 +8,7 @@ from hf_ext.jobs.records import Record
 from hf_ext.jobs.tables.table import TableRow
 from hf_ext.jobs.text_files import is_utf8
 
-Keys = tuple[str, ...]  # a field of a record, and the keys that lead into its value
+KeyPath = tuple[str, ...]  # a field of a record, and the keys that lead into its value
 
 _LEFT_OUT = ("version", "job", "id", "media")
 _SPREAD = ("parsed", "probabilities", "confidence", "quotes")  # these get a column for each key
@@ -56,14 +56,14 @@ def _kind(value: Any) -> str:
     return "null" if value is None else _SCALARS.get(type(value), "json")
 
 
-class Layout:
+class ColumnLayout:
     """The input's columns, and then the results'. Finding them takes a pass over all rows."""
 
     def __init__(self, names: list[str], rows: Iterable[tuple[TableRow, Record | None]]) -> None:
         self.inputs = {name: Column(_printable(name)) for name in names}
         self.records = 0
         whole: dict[str, Column] = {}
-        spread: dict[str, dict[Keys, Column]] = {name: {} for name in _SPREAD}
+        spread: dict[str, dict[KeyPath, Column]] = {name: {} for name in _SPREAD}
         for row, record in rows:
             for name, value in row.cells.items():
                 self.inputs[name].see(value)
@@ -77,7 +77,7 @@ class Layout:
                         del spread[name]
 
         self._spread = set(spread)
-        self.results: dict[Keys, Column] = {}
+        self.results: dict[KeyPath, Column] = {}
         for name in dict.fromkeys([*(name for name in _FIRST if name in whole), *whole]):
             if name not in _LEFT_OUT and not (name in _SPREAD and whole[name].is_empty):
                 self.results |= _without_parents(spread[name]) if name in spread else {(name,): whole[name]}
@@ -93,7 +93,7 @@ class Layout:
         return [*self.inputs.values(), *self.results.values()]
 
     def values(self, row: TableRow, record: Record | None) -> list[Any]:
-        found: dict[Keys, Any] = {}
+        found: dict[KeyPath, Any] = {}
         for name, value in (record or {}).items():
             found.update(_leaves((name,), value) if name in self._spread else [((name,), value)])
         return [*map(row.cells.get, self.inputs), *map(found.get, self.results)]
@@ -105,7 +105,7 @@ def _column(columns: dict[Any, Column], key: object) -> Column:
     return columns[key]
 
 
-def _leaves(keys: Keys, value: Any) -> Iterator[tuple[Keys, Any]]:
+def _leaves(keys: KeyPath, value: Any) -> Iterator[tuple[KeyPath, Any]]:
     if not isinstance(value, dict) or (not value and len(keys) > 1):
         yield keys, value
         return
@@ -113,13 +113,13 @@ def _leaves(keys: Keys, value: Any) -> Iterator[tuple[Keys, Any]]:
         yield from _leaves((*keys, key), item)
 
 
-def _without_parents(columns: dict[Keys, Column]) -> dict[Keys, Column]:
+def _without_parents(columns: dict[KeyPath, Column]) -> dict[KeyPath, Column]:
     """An object that is null in some rows needs no column of its own."""
     parents = {keys[:end] for keys in columns for end in range(1, len(keys))}
     return {keys: column for keys, column in columns.items() if not (keys in parents and column.is_empty)}
 
 
-def _name(keys: Keys) -> str:
+def _name(keys: KeyPath) -> str:
     if keys[0] in ("confidence", "quotes") and len(keys) == 2:  # whose keys are JSON pointers
         keys = keys[0], *(step.replace("~1", "/").replace("~0", "~") for step in keys[1].split("/")[1:])
     return _printable(".".join(keys))

@@ -20,10 +20,10 @@ _EXACT_DIGITS = 15
 _TO_ESCAPE = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
 _MARKED = PatternFill("solid", fgColor="FFE699")
 
-Rows = Callable[[], Iterable[tuple[Sequence[Any], Collection[int]]]]
+SheetRows = Callable[[], Iterable[tuple[Sequence[Any], Collection[int]]]]
 
 
-def write_workbook(path: Path, header: Sequence[str], rows: Rows) -> None:
+def write_workbook(path: Path, header: Sequence[str], rows: SheetRows) -> None:
     """`rows` is called twice. Each row comes with the indices of its values to highlight."""
     widths = _widths(header, rows)
     names = [continuation(name, part) for name, width in zip(header, widths, strict=True) for part in range(width)]
@@ -52,7 +52,7 @@ def write_workbook(path: Path, header: Sequence[str], rows: Rows) -> None:
     book.save(path)
 
 
-def _widths(header: Sequence[str], rows: Rows) -> list[int]:
+def _widths(header: Sequence[str], rows: SheetRows) -> list[int]:
     """How many cells each column's longest value needs."""
     widths = [1] * len(header)
     for values, _ in rows():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_ext.extras import import_extra
-from hf_ext.jobs.export.columns import Column, Layout
+from hf_ext.jobs.export.columns import Column, ColumnLayout
 from hf_ext.jobs.export.formulas import guarded
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.tables.parquet import ParquetTable
@@ -57,7 +57,7 @@ def _json(value: Any) -> str:
     return text if is_utf8(text) else json.dumps(value, default=_text)
 
 
-def write_parquet(path: Path, layout: Layout, rows: Rows, table: Table) -> None:
+def write_parquet(path: Path, layout: ColumnLayout, rows: Rows, table: Table) -> None:
     """A Parquet input's columns are copied with their own types, and never pass through Python's."""
     arrow, parquet = (import_extra(name, "parquet", "Writing Parquet") for name in ("pyarrow", "pyarrow.parquet"))
     copied = list(table.schema) if isinstance(table, ParquetTable) else []

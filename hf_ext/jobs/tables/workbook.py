@@ -90,7 +90,7 @@ class WorkbookTable(FileTable):
             yield TableRow(line, cells)
 
 
-class _Reader(ExcelReader):
+class _EscapeKeepingReader(ExcelReader):
     def read_strings(self) -> None:
         """openpyxl's own deletes every "x005F_", after which an escape cannot be told from text that looks like one."""
         if (part := self.package.find(SHARED_STRINGS)) is None:
@@ -104,7 +104,7 @@ class _Reader(ExcelReader):
 
 def _worksheets(file: io.BufferedReader, data_only: bool) -> list[Any]:
     with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it does not know
-        reader = _Reader(file, read_only=True, data_only=data_only)
+        reader = _EscapeKeepingReader(file, read_only=True, data_only=data_only)
         reader.read()
     for sheet in reader.wb.worksheets:
         sheet.reset_dimensions()  # which some writers state wrongly
