@@ -12,7 +12,7 @@ from hf_ext.options.settings import context_length
 from hf_ext.prompts import Prompt, PromptEncoder
 from hf_ext.prompts.labels import Frame, reply_frame
 from hf_ext.tokens import model_eos_ids
-from hf_ext.tokens.chats import tokenizer_of
+from hf_ext.tokens.chats import TokenizerOrProcessor, tokenizer_of
 from hf_ext.wording import Term, Wording, about_prompt, prompt_at
 
 
@@ -20,7 +20,11 @@ class Framer:
     """Serves one call of the function named `caller`."""
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: Any, template_kwargs: Mapping[str, Any] | None, caller: str
+        self,
+        model: PreTrainedModel,
+        tokenizer: TokenizerOrProcessor,
+        template_kwargs: Mapping[str, Any] | None,
+        caller: str,
     ) -> None:
         if not hasattr(model, "generate"):
             raise TypeError(f"Expected a loaded model that can generate, got {type(model).__name__}.")

@@ -60,7 +60,7 @@ def split_request(item: object, model: PreTrainedModel) -> tuple[list[object], d
     raise TypeError('"prompt" is a string of raw text or a list of them, and "messages" is a list of messages.')
 
 
-def _read_ids(value: Any, name: str, model: PreTrainedModel) -> Prompt:
+def _read_ids(value: object, name: str, model: PreTrainedModel) -> Prompt:
     ids = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(ids, list | tuple) or not ids or not all(type(token) is int for token in ids):
         raise TypeError(f'"{name}" must be one flat list of integers, with at least one.')

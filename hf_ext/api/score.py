@@ -70,7 +70,9 @@ def score(
     return found
 
 
-def _tokens(model: PreTrainedModel, tokenizer: Any, text: Any, frame: Frame, position: int) -> tuple[int, ...]:
+def _tokens(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: object, frame: Frame, position: int
+) -> tuple[int, ...]:
     if isinstance(text, str):
         if len(text) > MAX_CHARACTERS:
             raise ValueError(f"Continuation {position} is past the limit of {MAX_CHARACTERS:,} characters. Split it.")

@@ -2,16 +2,15 @@
 
 import warnings
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
-from typing import Any
 
 from transformers import TextStreamer
 
-from hf_ext.reasoning.choice import ReasoningChoice
+from hf_ext.reasoning.choice import ReasoningArgument, ReasoningChoice
 from hf_ext.reasoning.machine import Machine, Piece, Section
 from hf_ext.reasoning.template import ChatTemplate
 from hf_ext.results import Completion, Delta, MessageStyle
 from hf_ext.tokens import Scanner, vocabulary_of
-from hf_ext.tokens.chats import tokenizer_of
+from hf_ext.tokens.chats import TokenizerOrProcessor, tokenizer_of
 from hf_ext.tools.dialect import Dialect, dialect_after
 from hf_ext.tools.format import ToolFormat
 from hf_ext.tools.reader import ToolCallReader
@@ -45,7 +44,7 @@ class ReasoningSplitter:
 
     def __init__(
         self,
-        format: Any,
+        format: TokenizerOrProcessor | ReasoningArgument,
         *,
         prompt: str | None = None,
         tools: Sequence[object] | None = None,
@@ -135,7 +134,7 @@ class ReasoningSplitter:
             calls = ToolCallReader(self._dialect, self._toolbox.choice.tools, at_start_only=False)
         return _OpenText(self._start and self._start.copy(), calls, self._endings, keeps_gap)
 
-    def _check_streamer(self, streamer: Any) -> None:
+    def _check_streamer(self, streamer: object) -> None:
         markers = [] if self._start is None else [*self._start.markers.all]
         markers += [] if self._dialect is None else [text.encode() for text in self._dialect.texts]
         if not markers or not isinstance(streamer, TextStreamer):

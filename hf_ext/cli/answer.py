@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import typer
+from transformers import PreTrainedModel
 
 from hf_ext.api.arguments import Arguments
 from hf_ext.cli.batch import fail
@@ -14,7 +15,7 @@ from hf_ext.cli.options import one_line
 from hf_ext.display import terminal_safe
 from hf_ext.engine.base import Listener
 from hf_ext.jobs.access import Access
-from hf_ext.jobs.chats import as_prompt
+from hf_ext.jobs.chats import RowPrompt, as_prompt
 from hf_ext.jobs.downloads import download
 from hf_ext.jobs.generation import record_of
 from hf_ext.jobs.job import Job
@@ -24,10 +25,10 @@ from hf_ext.jobs.precision import default_dtype
 from hf_ext.jobs.processes import Processes, launched_count
 from hf_ext.jobs.records import Record, encode
 from hf_ext.results import Delta
+from hf_ext.tokens.chats import TokenizerOrProcessor
 
 
-def load_for_one(job: Job, text: str, images: list[str]) -> tuple[Any, Any, Any]:
-    """The model, its tokenizer, and the prompt."""
+def load_for_one(job: Job, text: str, images: list[str]) -> tuple[PreTrainedModel, TokenizerOrProcessor, RowPrompt]:
     system, raw = job.prompting.system, job.prompting.raw
     if launched_count() > 1:
         raise ValueError("One prompt cannot be shared among processes. Pass --input, or start a single process.")

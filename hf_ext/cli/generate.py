@@ -159,7 +159,9 @@ def generate(
         batch.report(target, run_job(job, source, target, batch_size))
 
 
-def _grammar(schema: Any, strict: bool, regex: str | None, choice: list[str] | None) -> "Grammar | None":
+def _grammar(
+    schema: dict[str, Any] | bool | None, strict: bool, regex: str | None, choice: list[str] | None
+) -> "Grammar | None":
     from hf_ext.grammar.grammar import Grammar
 
     if (schema is not None) + (regex is not None) + bool(choice) > 1:

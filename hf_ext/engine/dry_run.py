@@ -1,7 +1,5 @@
 """Have transformers check each request's settings before any request runs. It would check them batch by batch."""
 
-from typing import Any
-
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
@@ -18,7 +16,9 @@ def check_settings(model: PreTrainedModel, requests: list[Request]) -> None:
     first_with = {request.options.settings: request for request in reversed(requests)}
     device = input_device(model)
 
-    def try_processors(_: Any, input_ids: torch.Tensor, logits_processor: LogitsProcessorList, **__: Any) -> Any:
+    def try_processors(
+        _: object, input_ids: torch.Tensor, logits_processor: LogitsProcessorList, **__: object
+    ) -> torch.Tensor:
         # Some look at their settings only when they first see scores. Guidance would run the model.
         scores = torch.zeros(len(input_ids), logits_width(model))
         for processor in logits_processor:

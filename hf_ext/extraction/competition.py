@@ -6,6 +6,7 @@ choose first, and a span that is taken is lost to the others.
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +35,7 @@ class Candidate:
 def settle(fields: list[Field], candidates: list[Candidate], document: str) -> dict[Field, Tree | None]:
     """Each field's value. None for one that must be there and has no candidate at all."""
     taken = {field: bytearray(len(document)) for field in fields}
-    won: dict[Field, dict[Any, tuple[Candidate, list[Stretch]]]] = {field: {} for field in fields}
+    won: dict[Field, dict[Hashable, tuple[Candidate, list[Stretch]]]] = {field: {} for field in fields}
     ranked = sorted(
         candidates, key=lambda c: -c.probability * (1 if c.field.shape.accepts(c.value) else _OUT_OF_BOUNDS)
     )
@@ -71,7 +72,7 @@ def _room(field: Field, is_first_round: bool) -> float:
     return 0 if field.may_be_absent else 1 if field.array is None else field.array.least
 
 
-def _is_copy(candidate: Candidate, won: dict[Field, dict[Any, tuple[Candidate, list[Stretch]]]]) -> bool:
+def _is_copy(candidate: Candidate, won: dict[Field, dict[Hashable, tuple[Candidate, list[Stretch]]]]) -> bool:
     """Whether a field that can do without it would get the only mention of another field's value."""
     key = comparable(candidate.value)
     return candidate.field.may_be_absent and len(candidate.mentions) == 1 and any(key in own for own in won.values())
@@ -83,7 +84,7 @@ def _claim(marks: bytearray, mentions: list[Stretch]) -> None:
 
 
 def _trees(
-    won: dict[Field, dict[Any, tuple[Candidate, list[Stretch]]]], absence: dict[Field, float], document: str
+    won: dict[Field, dict[Hashable, tuple[Candidate, list[Stretch]]]], absence: dict[Field, float], document: str
 ) -> dict[Field, Tree | None]:
     def leaf(candidate: Candidate, span: Stretch) -> Leaf:
         is_string = isinstance(candidate.field.shape, String)

@@ -25,7 +25,7 @@ from hf_ext.grammar.schema import CompiledSchema
 from hf_ext.grammar.schema.description import describe_fields
 from hf_ext.options.settings import context_length
 from hf_ext.tokens import vocabulary_of
-from hf_ext.tokens.chats import tokenizer_of
+from hf_ext.tokens.chats import TokenizerOrProcessor, tokenizer_of
 from hf_ext.tokens.offsets import encode_with_offsets
 
 # In tokens. A model lists only the first few items of a long text, so lists are read in much smaller windows.
@@ -47,7 +47,7 @@ class Extractor:
     def __init__(
         self,
         model: PreTrainedModel,
-        tokenizer: Any,
+        tokenizer: TokenizerOrProcessor,
         schema: object,
         instructions: str | None = None,
         examples: Iterable[object] = (),

@@ -9,6 +9,7 @@ from hf_ext.api.arguments import Arguments
 from hf_ext.extraction.answers import read_answer
 from hf_ext.extraction.fields import Division
 from hf_ext.extraction.prompt import Example
+from hf_ext.tokens.chats import TokenizerOrProcessor
 
 _REFUSED = """grammar tools tool_choice tool_format parallel_tool_calls stop stop_strings num_return_sequences logprobs
     top_logprobs show_schema close_at_limit streamer""".split()  # noqa: SIM905
@@ -24,7 +25,7 @@ class ExtractOptions(NamedTuple):
     shapes_decoding: bool  # whether an option can only take effect if the model writes every value
 
 
-def read_options(model: PreTrainedModel, tokenizer: Any, given: dict[str, Any]) -> ExtractOptions:
+def read_options(model: PreTrainedModel, tokenizer: TokenizerOrProcessor, given: dict[str, Any]) -> ExtractOptions:
     for name in given.keys() & _REFUSED:
         raise ValueError(f"{name}= does not apply to extract(). Leave it out, or use generate().")
     is_greedy = given.get("do_sample") is False or given.get("temperature") == 0

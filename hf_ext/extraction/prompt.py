@@ -12,7 +12,7 @@ from hf_ext.prompts import Prompt, PromptEncoder
 from hf_ext.prompts.labels import Frame, reply_frame
 from hf_ext.sources import Source
 from hf_ext.tokens import vocabulary_of
-from hf_ext.tokens.chats import takes_chats, tokenizer_of
+from hf_ext.tokens.chats import TokenizerOrProcessor, takes_chats, tokenizer_of
 
 
 class Example(NamedTuple):
@@ -24,7 +24,11 @@ class Prompter:
     """Everything before the text is the same for all documents, so it is computed once."""
 
     def __init__(
-        self, tokenizer: Any, template_kwargs: Mapping[str, Any], task: str, examples: Sequence[Example]
+        self,
+        tokenizer: TokenizerOrProcessor,
+        template_kwargs: Mapping[str, Any],
+        task: str,
+        examples: Sequence[Example],
     ) -> None:
         self._encoder, self._tokenizer = PromptEncoder(tokenizer), tokenizer_of(tokenizer)
         self._template_kwargs, self._task = template_kwargs, task

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 Message = dict[str, Any]
+RowPrompt = str | list[Message] | dict[str, Any]  # raw text, a chat or a request
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -31,7 +32,7 @@ def as_prompt(
     return [{"role": "system", "content": system}, *chat]
 
 
-def read_messages(value: Any) -> list[Message]:
+def read_messages(value: object) -> list[Message]:
     """Check a row's chat."""
     if not (isinstance(value, list) and value and all(map(_is_message, value))):
         raise ValueError(
@@ -44,7 +45,7 @@ def read_messages(value: Any) -> list[Message]:
     return value
 
 
-def _is_message(value: Any) -> bool:
+def _is_message(value: object) -> bool:
     if not (isinstance(value, dict) and isinstance(value.get("role"), str)):
         return False
     content = value.get("content")

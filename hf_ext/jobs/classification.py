@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from hf_ext.api.classify import BATCH_SIZE, Classifier, LabelQuestion
+from hf_ext.jobs.chats import RowPrompt
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.rows import InputRow
+from hf_ext.tokens.chats import TokenizerOrProcessor
 from hf_ext.wording import for_command
 
 # Fields of an OpenAI request that say how to write an answer. Scoring labels writes none.
@@ -23,7 +26,9 @@ class Labelling:
     batch_size = BATCH_SIZE
     memory_advice = "Shorten the prompt."
 
-    def __init__(self, model: Any, tokenizer: Any, probe: Any, *, labels: list[str]) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: TokenizerOrProcessor, probe: RowPrompt, *, labels: list[str]
+    ) -> None:
         self._classifier = functools.lru_cache(4)(functools.partial(Classifier, model, tokenizer, labels))
         self._probe = probe
 

@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from hf_ext.extraction.extractor import Extractor
 from hf_ext.extraction.results import Extraction
+from hf_ext.jobs.chats import RowPrompt
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.rows import InputRow
+from hf_ext.tokens.chats import TokenizerOrProcessor
 
 
 class Extracting:
@@ -14,7 +18,9 @@ class Extracting:
 
     memory_advice = "Use fewer or shorter examples."
 
-    def __init__(self, model: Any, tokenizer: Any, probe: Any, **arguments: Any) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: TokenizerOrProcessor, probe: RowPrompt, /, **arguments: Any
+    ) -> None:
         self._extractor = Extractor(model, tokenizer, **arguments)
         self.batch_size = self._extractor.batch_size
 

@@ -8,15 +8,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedModel
 
 from hf_ext.api.arguments import Arguments
 from hf_ext.engine.prefix_cache import PrefixCache
 from hf_ext.engine.routes import Router
 from hf_ext.grammar.grammar import needs_source, quoting
+from hf_ext.jobs.chats import RowPrompt
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.rows import InputRow
 from hf_ext.options.request import Request
 from hf_ext.results import Completion
+from hf_ext.tokens.chats import TokenizerOrProcessor
 from hf_ext.watermark import GumbelWatermark
 from hf_ext.wording import for_command
 
@@ -28,7 +31,15 @@ class Generation:
 
     memory_advice = "Shorten the prompt, or lower --max-new-tokens."
 
-    def __init__(self, model: Any, tokenizer: Any, probe: Any, *, options: dict[str, Any], seed: int | None) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: TokenizerOrProcessor,
+        probe: RowPrompt,
+        *,
+        options: dict[str, Any],
+        seed: int | None,
+    ) -> None:
         self._model = model
         self._arguments, self._probe = Arguments(model, tokenizer, **options), probe
         self._seed = secrets.randbits(63) if seed is None else seed
@@ -115,7 +126,7 @@ def record_of(completion: Completion) -> Record:
     return fields
 
 
-def _request(prompt: Any, options: dict[str, Any]) -> dict[str, Any]:
+def _request(prompt: RowPrompt | None, options: dict[str, Any]) -> dict[str, Any]:
     if isinstance(prompt, dict):
         return prompt | options
     return {"prompt" if isinstance(prompt, str) else "messages": prompt} | options

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
-from hf_ext.jobs.chats import as_prompt
+from hf_ext.jobs.chats import RowPrompt, as_prompt
 from hf_ext.jobs.identity import Identity, describe, differences, reads_documents
 from hf_ext.jobs.loading import Checkpoint, load_for_generation
 from hf_ext.jobs.media import without_media
@@ -27,6 +28,7 @@ from hf_ext.jobs.schedule import RUN_BATCHES, RowRunner, run_rows
 from hf_ext.jobs.tables import open_table
 from hf_ext.jobs.tables.table import Table
 from hf_ext.jobs.worker import Method, Worker
+from hf_ext.tokens.chats import TokenizerOrProcessor
 from hf_ext.watermark import GumbelWatermark
 from hf_ext.watermark.mark import scheme_of
 
@@ -38,7 +40,7 @@ class Job:
     model: str
     dtype: str | None
     prompting: Prompting
-    method: Callable[[Any, Any, Any], Method[Any]]  # takes the model, its tokenizer, and a prompt for probing it
+    method: Callable[[PreTrainedModel, TokenizerOrProcessor, RowPrompt], Method[Any]]  # the prompt is for probing
     settings: Identity  # the command's options that shape the output
     mark: GumbelWatermark | None = None
     rows: Callable[[Table, Prompting], InputRows] = InputRows

@@ -91,7 +91,7 @@ class Matcher:
     def _texts(self) -> dict[int, list[int]]:
         found: dict[int, list[int]] = {}
         for row in self._rows:
-            found.setdefault(_fingerprint(row.prompt or ""), []).append(row.index)
+            found.setdefault(_fingerprint(str(row.prompt or "")), []).append(row.index)
         return found
 
     def index(self, item: Labelled) -> int:
@@ -106,7 +106,7 @@ class Matcher:
 
     def texts(self, indices: Iterable[int]) -> dict[int, str]:
         wanted = set(indices)
-        return {n: self._rows.read(n, row).prompt or "" for n, row in enumerate(self._rows.table) if n in wanted}
+        return {n: str(self._rows.read(n, row).prompt or "") for n, row in enumerate(self._rows.table) if n in wanted}
 
 
 def _fingerprint(text: str) -> int:

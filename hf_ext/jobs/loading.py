@@ -13,11 +13,13 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils import cached_file
 
 from hf_ext.extras import import_extra
 from hf_ext.jobs.identity import Identity, digest, digest_model, digest_weights
-from hf_ext.tokens.chats import takes_chats, tokenizer_of
+from hf_ext.jobs.processes import DeviceMap
+from hf_ext.tokens.chats import TokenizerOrProcessor, takes_chats, tokenizer_of
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _ADAPTER_PROVENANCE = ("base_model_name_or_path", "revision", "peft_version")  # which change no result
@@ -29,17 +31,17 @@ _EMBEDDINGS = tuple(
 )
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     return Checkpoint(name).load_tokenizer()
 
 
-def load_model(name: str, device_map: Any = "auto", dtype: str = "auto", images: bool = False) -> Any:
+def load_model(name: str, device_map: DeviceMap = "auto", dtype: str = "auto", images: bool = False) -> PreTrainedModel:
     return Checkpoint(name).load_model(device_map, dtype, images)
 
 
 def load_for_generation(
-    name: str, raw: bool, device_map: Any = "auto", dtype: str = "auto", images: bool = False
-) -> tuple[Any, Any]:
+    name: str, raw: bool, device_map: DeviceMap = "auto", dtype: str = "auto", images: bool = False
+) -> tuple[PreTrainedModel, TokenizerOrProcessor]:
     """The model, and its tokenizer or its processor."""
     checkpoint = Checkpoint(name)
     checkpoint.check_generates()
@@ -105,7 +107,7 @@ class Checkpoint:
         return loaded
 
     @functools.cached_property
-    def config(self) -> Any:
+    def config(self) -> PreTrainedConfig:
         return self._from_base(transformers.AutoConfig, "model")
 
     @property
@@ -124,10 +126,10 @@ class Checkpoint:
                 "Run it with transformers' pipeline()."
             )
 
-    def load_tokenizer(self) -> Any:
+    def load_tokenizer(self) -> PreTrainedTokenizerBase:
         return self._from_either(transformers.AutoTokenizer, "tokenizer", ["tokenizer_config.json", "tokenizer.json"])
 
-    def load_processor(self) -> Any:
+    def load_processor(self) -> ProcessorMixin:
         import_extra("PIL", "media", f"The vision model {self._name}")
         files = ["processor_config.json", "preprocessor_config.json"]
         return self._from_either(transformers.AutoProcessor, "processor", files)
@@ -157,7 +159,7 @@ class Checkpoint:
         with _loading("model", self._base), torch.device("meta"):
             return self._loader(images=True).from_config(self.config, trust_remote_code=False).num_parameters()
 
-    def load_model(self, device_map: Any, dtype: str, images: bool) -> Any:
+    def load_model(self, device_map: DeviceMap, dtype: str, images: bool) -> PreTrainedModel:
         adapter = None if self._adapter is None else self._adapter_weights.parent
         model = self._from_base(self._loader(images), "model", device_map=device_map, dtype=dtype, use_safetensors=True)
         if adapter is None:

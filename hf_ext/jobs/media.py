@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_ext.jobs.access import Access, MayPassLater
+from hf_ext.jobs.chats import RowPrompt
 
 _KINDS = ("image", "audio", "video")
 # The types of part in transformers', OpenAI's and vLLM's chats, and the fields in which one may hold its source.
@@ -45,7 +46,7 @@ def locate(home: Path, access: Access, source: str, field: str = "path") -> str:
     return os.path.realpath(found)
 
 
-def image_sources(cell: Any, home: Path, access: Access) -> list[str]:
+def image_sources(cell: object, home: Path, access: Access) -> list[str]:
     """The images in a cell: a path, a URL, a file's bytes, the pair of those that `datasets` saves, or a list."""
     if isinstance(cell, list):
         return [source for item in cell for source in image_sources(item, home, access)]
@@ -85,7 +86,7 @@ def _with_parts(prompt: Any, change: Callable[[dict[str, Any]], dict[str, Any]])
     ]
 
 
-def sources_of(prompt: Any) -> list[str]:
+def sources_of(prompt: RowPrompt | None) -> list[str]:
     sources = []
 
     def note(source: str, field: str) -> str:
@@ -96,7 +97,7 @@ def sources_of(prompt: Any) -> list[str]:
     return sources
 
 
-def digest_files(prompt: Any) -> str | None:
+def digest_files(prompt: RowPrompt | None) -> str | None:
     """A fingerprint of the contents of the files that a checked prompt names, if it names any."""
     digest, paths = hashlib.sha256(), list(filter(os.path.isabs, sources_of(prompt)))
     for path in filter(os.path.isfile, paths):  # base64 can begin with a slash too

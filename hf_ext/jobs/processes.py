@@ -11,6 +11,8 @@ import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import get_int_from_env, parse_flag_from_env
 
+DeviceMap = str | dict[str, torch.device]  # as `from_pretrained` takes it
+
 # One batch or one download may take hours. A process that dies closes its connection, which is seen at once.
 _PATIENCE = datetime.timedelta(days=30)
 _CPU = torch.device("cpu")
@@ -24,10 +26,10 @@ def launched_count() -> int:
 class Processes:
     rank: int = 0
     count: int = 1
-    device_map: Any = "auto"
-    group: Any = None
+    device_map: DeviceMap = "auto"
+    group: dist.ProcessGroup | None = None
 
-    def send(self, rank: int, message: Any) -> None:
+    def send(self, rank: int, message: object) -> None:
         with _reaching(rank):
             dist.send_object_list([message], rank, group=self.group, device=_CPU)
 

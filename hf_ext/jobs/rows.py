@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_ext.jobs.access import Access, MayPassLater
-from hf_ext.jobs.chats import as_prompt, read_messages
+from hf_ext.jobs.chats import RowPrompt, as_prompt, read_messages
 from hf_ext.jobs.media import image_sources, locate, sources_of, with_sources
 from hf_ext.jobs.tables.table import InputChanged, Table, TableRow, find_column
 from hf_ext.jobs.template import BRACES, Template
@@ -27,7 +27,7 @@ class InputRow:
     index: int  # among the rows, from 0
     line: int  # in the file, from 1
     id: str | float | None = None
-    prompt: Any = None
+    prompt: RowPrompt | None = None
     key_label: str | None = None
     quoted: str | None = None  # what quotes are spans of, if not the message
     error: str = ""
@@ -163,7 +163,7 @@ class InputRows:
             raise ValueError(f"The row has no text to quote in {name!r}.")
         return row.cells[self._columns[name]]
 
-    def _prompt(self, row: TableRow) -> Any:
+    def _prompt(self, row: TableRow) -> RowPrompt:
         prompting = self.prompting
         cells = [self._cell(row, name) for name in prompting.image_columns or ()]
         images = image_sources(cells, self.table.folder, prompting.access)
@@ -186,7 +186,7 @@ class InputRows:
             raise ValueError('"prompt" is empty.')
         return as_prompt(text, prompting.system, prompting.raw, images)
 
-    def _chat(self, value: Any) -> list[dict[str, Any]]:
+    def _chat(self, value: object) -> list[dict[str, Any]]:
         return with_sources(read_messages(value), functools.partial(locate, self.table.folder, self.prompting.access))
 
     def _filled(self, row: TableRow, template: Template, has_image: bool) -> str:
@@ -220,14 +220,14 @@ class InputRows:
         return body
 
 
-def _sets_processor_kwargs(fields: Any) -> bool:
+def _sets_processor_kwargs(fields: object) -> bool:
     if not isinstance(fields, dict):
         return False
     inner = (fields.get(name) for name in ("chat_template_kwargs", "extra_body"))
     return fields.get("processor_kwargs") is not None or any(map(_sets_processor_kwargs, inner))
 
 
-def _as_text(name: str, value: Any) -> str:
+def _as_text(name: str, value: object) -> str:
     if isinstance(value, bytes):
         raise ValueError(f"{name!r} holds bytes, not text. For images, use --image-column.")
     if isinstance(value, list | dict | bool):

@@ -7,6 +7,7 @@ imported on first use. No kernel changes its inputs or waits for the device.
 import functools
 import warnings
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -28,11 +29,11 @@ _triton_failed = False
 
 
 @functools.cache
-def _cpu() -> Any:
+def _cpu() -> ModuleType:
     return import_module("hf_ext.kernels.cpu")
 
 
-def _run(name: str, tensor: torch.Tensor, *arguments: Any) -> Any:
+def _run(name: str, tensor: torch.Tensor, *arguments: object) -> Any:
     if tensor.is_cpu:
         return getattr(_cpu(), name)(tensor, *arguments)
     if tensor.is_cuda and not _triton_failed:
@@ -40,7 +41,7 @@ def _run(name: str, tensor: torch.Tensor, *arguments: Any) -> Any:
     return getattr(reference, name)(tensor, *arguments)
 
 
-def _run_triton(name: str, *arguments: Any) -> Any:
+def _run_triton(name: str, *arguments: object) -> Any:
     global _triton_failed
     try:
         return getattr(import_module("hf_ext.kernels.cuda"), name)(*arguments)

@@ -15,7 +15,7 @@ from hf_ext.kernels.triton_scores import BINS, BLOCK, LEVELS, MAX_SIZE, SHARDS
 _Pair = tuple[torch.Tensor, torch.Tensor]
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], tensor: torch.Tensor, *arguments: Any) -> None:
+def _launch(kernel: Any, grid: tuple[int, ...], tensor: torch.Tensor, *arguments: object) -> None:
     # Triton launches on the current device, whatever its arguments. Unfused arithmetic rounds as the reference's does.
     with torch.cuda.device_of(tensor):
         kernel[grid](tensor, *arguments, enable_fp_fusion=False)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from hf_ext.kernels import NoiseRule
 from hf_ext.options.controls import Controls
 from hf_ext.options.settings import Settings
@@ -21,7 +23,7 @@ class Options:
     template_kwargs: Mapping[str, Any]
     logprobs: int | None = None  # how many alternatives, if tokens are to be scored
     show_schema: bool = False
-    tokenizer: Any = field(default=None, repr=False)  # with which a detector would read the output
+    tokenizer: PreTrainedTokenizerBase = field(default=None, repr=False)  # with which a detector would read the output
 
 
 @dataclass(frozen=True)

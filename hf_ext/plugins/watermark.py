@@ -49,7 +49,7 @@ class GumbelLogitsProcessor(RefusesPaging, LogitsProcessor):
         self.__dict__.update(state)
         self._picker = Picker(scheme_of(self._mark), self.__dict__.pop("_prompt_length"))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """Unlike a pickle, a copy can carry on with a user's own loop."""
         twin = object.__new__(type(self))
         twin.__dict__.update(copy.deepcopy(vars(self), memo))

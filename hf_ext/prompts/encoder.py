@@ -14,7 +14,15 @@ from hf_ext.prompts.messages import Message, media_parts, parts_of, read_chat, t
 from hf_ext.prompts.prefill import opened_tag, without_empty_block
 from hf_ext.prompts.shield import EditedIds, Shield, is_covered
 from hf_ext.tokens import vocabulary_of
-from hf_ext.tokens.chats import chat_ids, chat_text, is_processor, renders_in_code, takes_chats, tokenizer_of
+from hf_ext.tokens.chats import (
+    TokenizerOrProcessor,
+    chat_ids,
+    chat_text,
+    is_processor,
+    renders_in_code,
+    takes_chats,
+    tokenizer_of,
+)
 from hf_ext.wording import Term, Wording, about_prompt, prompt_at
 
 MAX_CHARACTERS = 2**23  # about two million tokens; a tokenizer needs over 100 bytes of memory for each
@@ -37,15 +45,15 @@ class Prompt:
 class PromptEncoder:
     """Serves one call, with its tokenizer or processor."""
 
-    def __init__(self, tokenizer_or_processor: Any) -> None:
-        self._processor: Any = tokenizer_or_processor if is_processor(tokenizer_or_processor) else None
+    def __init__(self, tokenizer_or_processor: TokenizerOrProcessor) -> None:
+        self._processor = tokenizer_or_processor if is_processor(tokenizer_or_processor) else None
         self._tokenizer = tokenizer_of(tokenizer_or_processor)
         self._shields: dict[str | None, Shield] = {}
         self._shapers: dict[tuple[str | None, bool], HistoryShaper] = {}
 
     def encode(
         self,
-        prompt: Any,
+        prompt: object,
         index: int,
         tools: list[Any] | None,
         template_kwargs: Mapping[str, Any],
@@ -74,7 +82,7 @@ class PromptEncoder:
             raise ValueError(Wording(prompt_at(index), " is empty. Give the model at least one token."))
         return encoded
 
-    def source_of(self, prompt: Any) -> str:
+    def source_of(self, prompt: object) -> str:
         """What the quotes in an answer to this prompt are spans of: raw text, or the last user message."""
         if isinstance(prompt, Prompt):
             return self._tokenizer.decode(prompt.ids, skip_special_tokens=True)
@@ -161,7 +169,7 @@ class PromptEncoder:
         check_kinds(self._processor, messages, index)
         if not renders_in_code(self._tokenizer):
             self._check_shown(messages, index, options)
-            if not isinstance(self._processor.chat_template, str):  # it has none, or would not pick the one for tools
+            if not isinstance(media.processor.chat_template, str):  # it has none, or would not pick the one for tools
                 template = self._tokenizer.get_chat_template(options.get("chat_template"), options["tools"])
                 media = replace(media, options=options | {"chat_template": template})
         with _blaming("The processor", index):

@@ -7,6 +7,8 @@ from collections.abc import Hashable, Iterable, Mapping
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from hf_ext.reasoning.choice import ReasoningChoice
 from hf_ext.reasoning.template import ANSWER, ChatTemplate, after_question
 from hf_ext.tokens import vocabulary_of
@@ -67,7 +69,11 @@ def _literal_values(hint: object) -> tuple[object, ...]:
 
 
 def reply_frame(
-    tokenizer: Any, template_kwargs: Mapping[str, Any], eos_ids: tuple[int, ...], opens: bool, may_replace: bool
+    tokenizer: PreTrainedTokenizerBase,
+    template_kwargs: Mapping[str, Any],
+    eos_ids: tuple[int, ...],
+    opens: bool,
+    may_replace: bool,
 ) -> Frame:
     """The frame that the chat template gives a reply. Unless the prompt `opens` one, the reply is under way."""
     template, vocabulary = ChatTemplate(tokenizer, template_kwargs), vocabulary_of(tokenizer)
@@ -95,7 +101,7 @@ def reply_frame(
     return Frame(tuple(ids), lead.removeprefix(kept), end, replaced=len(tail))
 
 
-def spell_labels(tokenizer: Any, texts: Iterable[str], frame: Frame) -> list[tuple[int, ...]]:
+def spell_labels(tokenizer: PreTrainedTokenizerBase, texts: Iterable[str], frame: Frame) -> list[tuple[int, ...]]:
     """Each label's tokens, with the one that ends the turn."""
     vocabulary = vocabulary_of(tokenizer)
     spelled: dict[tuple[int, ...], str] = {}

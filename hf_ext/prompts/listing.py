@@ -1,12 +1,11 @@
 """Tell one prompt from several, as `pipeline()` does: a string is raw text, and a list of messages is a chat."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from hf_ext.prompts.messages import is_message
 
 
-def list_prompts(prompts: object) -> list[Any]:
+def list_prompts(prompts: object) -> list[object]:
     """Return a list of prompts, whether one or several were given."""
     refuse_table(prompts)
     if isinstance(prompts, str) or (

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import BatchFeature, ProcessorMixin
 
 from hf_ext.extras import install_advice
 from hf_ext.prompts.messages import Message, media_parts
@@ -29,7 +30,7 @@ class Media:
         rewrite: What to change in the ids that the processor gives, if anything.
     """
 
-    processor: Any
+    processor: ProcessorMixin
     messages: list[Message]
     options: dict[str, Any]
     rewrite: Callable[[list[int]], EditedIds] | None = None
@@ -40,7 +41,7 @@ class Media:
         return [part["type"] for part in media_parts(self.messages)]
 
 
-def check_kinds(processor: Any, messages: list[Message], index: int) -> None:
+def check_kinds(processor: ProcessorMixin, messages: list[Message], index: int) -> None:
     for kind in (part["type"] for part in media_parts(messages)):
         if all(getattr(processor, name, None) is None for name in _READERS[kind]):
             problem = f"{type(processor).__name__} takes no {kind}. Leave it out, or use a model that does."
@@ -55,7 +56,7 @@ def can_batch(first: Media | None, other: Media | None) -> bool:
     return can_pad and set(first.kinds) == set(other.kinds) and first.options == other.options
 
 
-def process(batch: list[Media], padding_side: Literal["left", "right"] = "left") -> Any:
+def process(batch: list[Media], padding_side: Literal["left", "right"] = "left") -> BatchFeature:
     """The processor's tensors for these chats. Only it knows how its model wants them padded and joined."""
     options = dict(batch[0].options)
     given = options.pop("processor_kwargs", None) or {}
@@ -77,7 +78,7 @@ def process(batch: list[Media], padding_side: Literal["left", "right"] = "left")
     return inputs
 
 
-def _rewrite_rows(inputs: Any, batch: list[Media], padding_side: Literal["left", "right"]) -> None:
+def _rewrite_rows(inputs: BatchFeature, batch: list[Media], padding_side: Literal["left", "right"]) -> None:
     """Every tensor with an entry for each token follows the ids."""
     ids = inputs["input_ids"]
     aligned = [

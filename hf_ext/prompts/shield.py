@@ -11,6 +11,8 @@ import string
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
 from hf_ext.filled import Filled
 from hf_ext.prompts.messages import MEDIA_KINDS, Message, parts_of, texts_in
 from hf_ext.reasoning.template import MARKER, template_text
@@ -31,7 +33,9 @@ def is_covered(value: object) -> bool:
 
 
 class Shield:
-    def __init__(self, tokenizer: Any, processor: Any, template: str = "") -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, processor: ProcessorMixin | None, template: str = ""
+    ) -> None:
         self._vocabulary = vocabulary = vocabulary_of(tokenizer)
         placeholders = {
             value

@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
+
+from transformers import PreTrainedTokenizerBase
 
 from hf_ext.reasoning.detect import SUFFIXED_THINK, detect_format, generation_prompt
 from hf_ext.reasoning.formats import K2_TAGS, PRESETS, Format, ReasoningFormat, preset, with_extra
@@ -23,7 +25,7 @@ class ReasoningChoice:
     def __init__(
         self,
         reasoning: ReasoningArgument,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         *,
         effort: str | None = None,
         suffix: str | None = None,

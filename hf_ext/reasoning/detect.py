@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
 from hf_ext.reasoning.formats import PRESETS, ReasoningFormat
 from hf_ext.reasoning.learning import learn_format
@@ -46,7 +47,7 @@ _THINK_FAMILIES = (
 SUFFIXED_THINK = re.compile(r"<think(:[\w.-]+)>")
 
 
-def generation_prompt(tokenizer: Any) -> str:
+def generation_prompt(tokenizer: PreTrainedTokenizerBase) -> str:
     """What the chat template appends to ask for an assistant turn, or `""` if that cannot be told."""
     try:
         without, with_it = (
@@ -58,7 +59,7 @@ def generation_prompt(tokenizer: Any) -> str:
     return with_it[len(without) :] if with_it.startswith(without) else ""
 
 
-def detect_format(tokenizer: Any) -> tuple[str | ReasoningFormat | None, str | None]:
+def detect_format(tokenizer: PreTrainedTokenizerBase) -> tuple[str | ReasoningFormat | None, str | None]:
     """Return a preset's name, a format or `None`, and the suffix of a preset that takes one."""
     # Templates assemble markers from variables, so what they render counts too.
     name, suffix = _from_text(template_text(tokenizer) + generation_prompt(tokenizer), tokenizer)
@@ -71,7 +72,7 @@ def detect_format(tokenizer: Any) -> tuple[str | ReasoningFormat | None, str | N
     return declared, None
 
 
-def _from_text(text: str, tokenizer: Any) -> tuple[str | None, str | None]:
+def _from_text(text: str, tokenizer: PreTrainedTokenizerBase) -> tuple[str | None, str | None]:
     for marker, name in _DISTINCTIVE:
         if marker in text:
             return name, None

@@ -74,7 +74,7 @@ def all_markers(format_: Format) -> tuple[str, ...]:
     return (*format_.start, *format_.end, *format_.handoff, *format_.drop, *wrappers)
 
 
-def _markers(name: str, value: Any) -> tuple[str, ...]:
+def _markers(name: str, value: object) -> tuple[str, ...]:
     markers = tuple(value) if isinstance(value, list | tuple) else (value,)
     if not all(isinstance(marker, str) for marker in markers):
         raise TypeError(f"{name} must be a string or a list of strings.")

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from transformers import PreTrainedTokenizerBase
+
 from hf_ext.tokens.chats import chat_text
 
 T = TypeVar("T")
@@ -17,7 +19,7 @@ NO_REASONING = {"reasoning_content": ""}
 _ATOM = re.compile(rf"{MARKER.pattern}|\$?\w+|.", re.DOTALL)
 _OURS = ("add_generation_prompt", "continue_final_message", "tokenize", "tools")
 _MAX_REMEMBERED = 32
-_REMEMBERED: WeakKeyDictionary[Any, dict[tuple[object, ...], Any]] = WeakKeyDictionary()
+_REMEMBERED: WeakKeyDictionary[PreTrainedTokenizerBase, dict[tuple[object, ...], Any]] = WeakKeyDictionary()
 
 
 def atoms(text: str) -> list[str]:
@@ -37,7 +39,7 @@ def common_suffix(first: str, second: str) -> str:
     return "".join(_shared(atoms(first)[::-1], atoms(second)[::-1])[::-1])
 
 
-def template_text(tokenizer: Any) -> str:
+def template_text(tokenizer: PreTrainedTokenizerBase) -> str:
     """The source of all the tokenizer's chat templates."""
     templates = getattr(tokenizer, "chat_template", None) or ""
     return "\n".join(templates.values()) if isinstance(templates, dict) else templates
@@ -46,7 +48,7 @@ def template_text(tokenizer: Any) -> str:
 class ChatTemplate:
     """A tokenizer's template with the user's `chat_template_kwargs`. It may be code, with no text to read."""
 
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any] | None = None) -> None:
         self.tokenizer = tokenizer
         self.options = {name: value for name, value in (options or {}).items() if name not in _OURS}
         chosen = self.options.get("chat_template") or ""

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from accelerate import dispatch_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
 
 from hf_ext.api.arguments import Arguments
 from hf_ext.api.functions import generate
@@ -60,14 +66,14 @@ def on_two_devices(first: torch.device, second: torch.device) -> str | None:
     return disagreement(model, byte_tokenizer())
 
 
-def loop_reason(model: PreTrainedModel, tokenizer: Any) -> str | None:
+def loop_reason(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> str | None:
     """Why an ordinary request on this model takes transformers' loop, if it does."""
     arguments = Arguments(model, tokenizer, max_new_tokens=1)
     requests = arguments.requests("A")
     return arguments.router(requests).reasons_for_loop(requests)[0]
 
 
-def disagreement(model: PreTrainedModel, tokenizer: Any) -> str | None:
+def disagreement(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> str | None:
     """Greedy and sampled, with forced tokens, shared prefixes and a cache.
 
     Rounding may flip a near-tie, so two outputs are compared up to their first difference.
@@ -102,7 +108,7 @@ def _errors(ours: Completion, theirs: Completion) -> list[float]:
     return errors
 
 
-def speeds(model: PreTrainedModel, tokenizer: Any, count: int) -> tuple[float, float]:
+def speeds(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int) -> tuple[float, float]:
     """Output tokens a second of `generate` and of `model.generate`, for so many prompts that begin alike."""
     prompts = [f"{_SHARED * 4}Notice {number}:" for number in range(count)]
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

@@ -5,10 +5,10 @@ import platform
 import warnings
 from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ext.engine.passes.flash import takes_flash
 from hf_ext.selfcheck import kernels, models
@@ -66,7 +66,7 @@ def check_machine() -> Iterator[ReportLine]:
         yield _outcome(f"one model on {pair[0]} and {pair[1]}", functools.partial(models.on_two_devices, *pair))
 
 
-def check_model(model: PreTrainedModel, tokenizer: Any) -> Iterator[ReportLine]:
+def check_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Iterator[ReportLine]:
     places = ", ".join(sorted({str(parameter.device) for parameter in model.parameters()}))
     yield ReportLine(f"model: {model.config.model_type} in {str(model.dtype).removeprefix('torch.')}, on {places}")
     if (reason := models.loop_reason(model, tokenizer)) is not None:

@@ -4,7 +4,7 @@ import secrets
 import socket
 import threading
 from pathlib import PurePath
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -12,13 +12,16 @@ from hf_ext.devices import DeviceMode, input_device
 from hf_ext.extras import import_extra
 from hf_ext.server.reading import BodyReader
 
+if TYPE_CHECKING:
+    from hf_ext.server.app import App
+
 _GRACE = 1  # seconds that open requests get when the server closes
 
 
 class Server:
     """It listens from the start. `url` is a client's `base_url`, and `app` is the ASGI application."""
 
-    def __init__(self, app: Any, api_key: str, host: str, port: int) -> None:
+    def __init__(self, app: "App", api_key: str, host: str, port: int) -> None:
         uvicorn = import_extra("uvicorn", "serve", "serve()")
         try:
             self._socket = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

@@ -14,7 +14,7 @@ from hf_ext.options.settings import PromptTooLong
 from hf_ext.reasoning.template import template_text
 from hf_ext.server.bodies import MOST_OUTPUTS, Body, ChatBody, TextBody, read_messages
 from hf_ext.server.errors import Refusal
-from hf_ext.tokens.chats import tokenizer_of
+from hf_ext.tokens.chats import TokenizerOrProcessor, tokenizer_of
 from hf_ext.wording import for_server
 
 _NOT_FOR_SERVERS = ("streamer", "custom_generate", "progress", "continuous_batching_config", "cache", "past_key_values")
@@ -34,7 +34,7 @@ class ClientCall(NamedTuple):
 class BodyReader:
     """Building one checks the owner's options."""
 
-    def __init__(self, model: PreTrainedModel, tokenizer: Any, options: dict[str, Any]) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: TokenizerOrProcessor, options: dict[str, Any]) -> None:
         for name in options.keys() & _NOT_FOR_SERVERS:
             raise ValueError(f"{name}= does not apply to a server. Leave it out.")
         self._model, self._tokenizer, self._owns_cache = model, tokenizer, "prefix_cache" not in options

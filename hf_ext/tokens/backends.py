@@ -31,7 +31,7 @@ class Backend:
     strips_space: bool = False
 
 
-def added_tokens(tokenizer: Any) -> dict[int, bool]:
+def added_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[int, bool]:
     """The part of a vocabulary that can change after loading: each added id, and whether it is special."""
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise TypeError(
@@ -43,7 +43,7 @@ def added_tokens(tokenizer: Any) -> dict[int, bool]:
     return {index: token.special for index, token in tokenizer.added_tokens_decoder.items()}
 
 
-def read_backend(tokenizer: Any) -> Backend:
+def read_backend(tokenizer: PreTrainedTokenizerBase) -> Backend:
     if hasattr(tokenizer, "backend_tokenizer"):
         return _from_tokenizers(tokenizer.backend_tokenizer, added_tokens(tokenizer))
     if (mistral := _mistral_tokenizer(tokenizer)) is not None:
@@ -58,7 +58,7 @@ def read_backend(tokenizer: Any) -> Backend:
     )
 
 
-def _mistral_tokenizer(tokenizer: Any) -> Any:
+def _mistral_tokenizer(tokenizer: PreTrainedTokenizerBase) -> Any:
     instruct = getattr(vars(tokenizer).get("tokenizer"), "instruct_tokenizer", None)
     return None if instruct is None else instruct.tokenizer
 
@@ -87,7 +87,7 @@ def _from_mistral(mistral: Any, added: dict[int, bool]) -> Backend:
     return Backend(pieces, added, lambda text: mistral.encode(text, bos=False, eos=False), not is_tekken)
 
 
-def _from_tiktoken(encoding: Any, tokenizer: Any) -> Backend:
+def _from_tiktoken(encoding: Any, tokenizer: PreTrainedTokenizerBase) -> Backend:
     pieces = {index: token.content.encode() for index, token in tokenizer.added_tokens_decoder.items()}
     for index in range(encoding.n_vocab):
         with contextlib.suppress(KeyError):  # encodings leave some ids unused

@@ -4,18 +4,21 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from hf_ext.tokens.chats import tokenizer_of
+from hf_ext.tokens.chats import TokenizerOrProcessor, tokenizer_of
+
+if TYPE_CHECKING:  # slow to import, and a grammar needs no model
+    from transformers import PreTrainedModel
 
 _FILES = ("generation_config.json", "tokenizer_config.json", "config.json")
 
 
-def as_ids(value: Any) -> tuple[int, ...]:
+def as_ids(value: object) -> tuple[int, ...]:
     """Read `None`, an id, or a list or tensor of ids."""
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -25,7 +28,7 @@ def as_ids(value: Any) -> tuple[int, ...]:
     return ids
 
 
-def model_eos_ids(model: Any, tokenizer: Any = None) -> tuple[int, ...]:
+def model_eos_ids(model: "PreTrainedModel", tokenizer: PreTrainedTokenizerBase | None = None) -> tuple[int, ...]:
     """The EOS ids of a loaded model and its tokenizer, which may be none at all."""
     sources = (
         getattr(model, "generation_config", None),
@@ -37,8 +40,8 @@ def model_eos_ids(model: Any, tokenizer: Any = None) -> tuple[int, ...]:
 
 
 def find_eos_token_ids(
-    model_or_name_or_folder: Any,
-    tokenizer: Any = None,
+    model_or_name_or_folder: "PreTrainedModel | str | os.PathLike[str]",
+    tokenizer: TokenizerOrProcessor | None = None,
     *,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -74,7 +77,9 @@ def find_eos_token_ids(
     return list(dict.fromkeys(ids))
 
 
-def _from_files(name: str, tokenizer: Any, revision: str | None, token: str | bool | None) -> tuple[int, ...]:
+def _from_files(
+    name: str, tokenizer: PreTrainedTokenizerBase | None, revision: str | None, token: str | bool | None
+) -> tuple[int, ...]:
     def from_file(filename: str, read: Callable[[Any], tuple[int, ...]]) -> tuple[int, ...]:
         path = _locate(name, filename, revision, token)
         if path is None:

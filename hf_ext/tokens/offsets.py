@@ -1,13 +1,12 @@
 """Where each token of a text lies in it."""
 
-from typing import Any
-
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from hf_ext.tokens.vocabulary import vocabulary_of
 
 
-def encode_with_offsets(tokenizer: Any, text: str) -> tuple[np.ndarray, np.ndarray]:
+def encode_with_offsets(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[np.ndarray, np.ndarray]:
     """The text's ids, and each one's first and past-the-last character. Tokens that share a character overlap."""
     data = text.encode()  # names a lone surrogate, which the tokenizer would only call a wrong type
     if hasattr(tokenizer, "backend_tokenizer"):

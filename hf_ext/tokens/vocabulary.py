@@ -10,6 +10,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from transformers import PreTrainedTokenizerBase
+
 from hf_ext.tokens.backends import added_tokens, read_backend
 
 T = TypeVar("T")
@@ -22,7 +24,7 @@ TOOL_MARKERS = frozenset(f"<{slash}{tag}>" for tag in _TAGS for slash in ("", "/
 class Vocabulary:
     """The bytes of each id, as `decode` shows them in mid-text. Ids beyond the table have none."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         backend = read_backend(tokenizer)
         self.pieces, self.strips_space, self._encode = backend.pieces, backend.strips_space, backend.encode
         self.added = frozenset(backend.added)
@@ -145,10 +147,10 @@ class Vocabulary:
         return [self.pieces[i] for i in ids], ids
 
 
-_TABLES: WeakKeyDictionary[Any, tuple[object, Vocabulary]] = WeakKeyDictionary()
+_TABLES: WeakKeyDictionary[PreTrainedTokenizerBase, tuple[object, Vocabulary]] = WeakKeyDictionary()
 
 
-def vocabulary_of(tokenizer: Any) -> Vocabulary:
+def vocabulary_of(tokenizer: PreTrainedTokenizerBase) -> Vocabulary:
     """Return the tokenizer's table. It is built once, and again after tokens are added."""
     added = added_tokens(tokenizer)
     cached = _TABLES.get(tokenizer)

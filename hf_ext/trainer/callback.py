@@ -7,13 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase, TrainerCallback
+from transformers import (
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from hf_ext.api.arguments import Arguments
 from hf_ext.engine.routes import Router
 from hf_ext.options.request import Request
 from hf_ext.results import Completion
-from hf_ext.tokens.chats import is_processor
+from hf_ext.tokens.chats import TokenizerOrProcessor, is_processor
 from hf_ext.trainer import metrics, samples
 from hf_ext.trainer.examples import read_examples
 from hf_ext.trainer.hook import extend_evaluations
@@ -55,13 +63,13 @@ class GenerationEvalCallback(TrainerCallback):
 
     def __init__(
         self,
-        trainer: Any,
+        trainer: Trainer,
         prompts: Any,
         references: Any = None,
         compute_metrics: Callable[[list[Completion], Any], Mapping[str, Any]] | None = None,
         *,
         name: str = "",
-        tokenizer: Any = None,
+        tokenizer: TokenizerOrProcessor | None = None,
         **options: Any,
     ) -> None:
         if not hasattr(trainer, "evaluation_loop"):
@@ -86,21 +94,23 @@ class GenerationEvalCallback(TrainerCallback):
         self._check_best_metric(requests)
         extend_evaluations(trainer, self._extend)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         """Called by the trainer."""
         if state is not self._trainer.state:
             raise ValueError("This GenerationEvalCallback was built for another trainer. Build one for this trainer.")
 
     on_evaluate = on_train_begin
 
-    def _model(self) -> Any:
+    def _model(self) -> PreTrainedModel:
         """Looked up at each use, since `model_init` and FSDP replace it."""
         model = self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
         if not hasattr(model, "generate"):
             raise TypeError(f"The trainer's {type(model).__name__} cannot generate. Train a language model.")
         return model
 
-    def _requests(self, model: Any, **overrides: Any) -> tuple[Router, list[Request]]:
+    def _requests(self, model: PreTrainedModel, **overrides: Any) -> tuple[Router, list[Request]]:
         options = self._options | overrides
         if getattr(options.get("generation_config"), "use_cache", None) is None:
             options.setdefault("use_cache", True)  # models are often loaded for training with it off
@@ -167,7 +177,7 @@ class GenerationEvalCallback(TrainerCallback):
         return reported
 
 
-def _check_name(trainer: Any, name: object) -> None:
+def _check_name(trainer: Trainer, name: object) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"[\w-]*", name):
         raise ValueError(f'name must be made of letters, digits, "_" and "-", got {name!r}.')
     for other in trainer.callback_handler.callbacks:
@@ -178,7 +188,7 @@ def _check_name(trainer: Any, name: object) -> None:
             )
 
 
-def _check_metric_function(function: Any) -> None:
+def _check_metric_function(function: Callable[..., object] | None) -> None:
     try:
         if function is not None:
             inspect.signature(function).bind("completions", "references")
@@ -186,7 +196,7 @@ def _check_metric_function(function: Any) -> None:
         raise TypeError("compute_metrics must be a function of two arguments: (completions, references).") from None
 
 
-def _find_tokenizer(source: Any) -> Any:
+def _find_tokenizer(source: object) -> PreTrainedTokenizerBase:
     tokenizer = source if isinstance(source, PreTrainedTokenizerBase) else getattr(source, "tokenizer", None)
     if tokenizer is None:
         raise ValueError("There is no tokenizer. Pass tokenizer=, or give the trainer one as processing_class=.")

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from hf_ext.prompts import list_prompts, refuse_table
 
 _IGNORED_LABEL = -100
@@ -16,7 +18,7 @@ class Examples(NamedTuple):
     references: list[Any] | None  # those given, or else the answers, if any
 
 
-def read_examples(prompts: Any, references: Any, tokenizer: Any) -> Examples:
+def read_examples(prompts: Any, references: Any, tokenizer: PreTrainedTokenizerBase) -> Examples:
     refuse_table(prompts)
     if isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping):
         prompts = list(prompts)
@@ -73,7 +75,7 @@ def _answer(value: Any) -> Any:
     return value[0] if value[0].get("tool_calls") else value[0].get("content")
 
 
-def _read_references(references: Any, tokenizer: Any) -> list[Any]:
+def _read_references(references: Any, tokenizer: PreTrainedTokenizerBase) -> list[Any]:
     if isinstance(references, str):
         return [references]
     if isinstance(references, bytes | Mapping) or not isinstance(references, Iterable):

@@ -8,8 +8,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from transformers import Trainer
 
-def extend_evaluations(trainer: Any, extend: Callable[[str, dict[str, float]], None]) -> None:
+
+def extend_evaluations(trainer: Trainer, extend: Callable[[str, dict[str, float]], None]) -> None:
     """Call `extend(prefix, metrics)` on every process, once for each `evaluate()` and never for `predict()`."""
     evaluate, loop = trainer.evaluate, trainer.evaluation_loop
     evaluating = False

@@ -3,14 +3,14 @@
 import contextlib
 import random
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 
 @contextlib.contextmanager
-def isolated(model: Any, tokenizer: Any, args: Any) -> Iterator[None]:
+def isolated(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments) -> Iterator[None]:
     """Put back what generation or a user's metric may change, however the block ends."""
     with contextlib.ExitStack() as undo:
         _keep_random_state(undo, model, args)
@@ -28,8 +28,8 @@ def isolated(model: Any, tokenizer: Any, args: Any) -> Iterator[None]:
         yield
 
 
-def _keep(undo: contextlib.ExitStack, owner: Any, *names: str) -> None:
-    def restore(name: str, value: Any) -> None:
+def _keep(undo: contextlib.ExitStack, owner: object, *names: str) -> None:
+    def restore(name: str, value: object) -> None:
         if getattr(owner, name) != value:  # setting a token from its text would lose its flags
             setattr(owner, name, value)
 
@@ -38,7 +38,7 @@ def _keep(undo: contextlib.ExitStack, owner: Any, *names: str) -> None:
             undo.callback(restore, name, getattr(owner, name))
 
 
-def _keep_random_state(undo: contextlib.ExitStack, model: Any, args: Any) -> None:
+def _keep_random_state(undo: contextlib.ExitStack, model: PreTrainedModel, args: TrainingArguments) -> None:
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())
     # Only the devices that this process trains on: reading another's state would claim memory there.

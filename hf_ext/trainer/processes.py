@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from accelerate.utils import gather_object
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel, Trainer
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
@@ -19,7 +20,7 @@ from hf_ext.results import Completion
 _T = TypeVar("_T")
 
 
-def is_sharded(trainer: Any) -> bool:
+def is_sharded(trainer: Trainer) -> bool:
     """Whether a forward pass needs the other processes."""
     return trainer.accelerator.num_processes > 1 and (
         trainer.is_fsdp_enabled
@@ -29,11 +30,11 @@ def is_sharded(trainer: Any) -> bool:
     )
 
 
-def needs_same_input(trainer: Any) -> bool:
+def needs_same_input(trainer: Trainer) -> bool:
     return trainer.get_tp_size() > 1
 
 
-def run_shared(trainer: Any, router: Router, requests: list[Request], progress: bool | None) -> list[Completion]:
+def run_shared(trainer: Trainer, router: Router, requests: list[Request], progress: bool | None) -> list[Completion]:
     """Return every completion, in order, on every process."""
     accelerator, batches = trainer.accelerator, router.loop.batches(requests)
     rank, size = (0, 1) if needs_same_input(trainer) else (accelerator.process_index, accelerator.num_processes)
@@ -89,7 +90,7 @@ def _with_value(request: Request, completion: Completion, present: bool) -> Comp
 
 
 @contextlib.contextmanager
-def root_weights(model: Any) -> Iterator[None]:
+def root_weights(model: PreTrainedModel) -> Iterator[None]:
     """FSDP gathers the outermost weights in the outermost `forward`, which `generate` can go around."""
     with contextlib.ExitStack() as stack:
         if hasattr(model, "summon_full_params"):  # FSDP1

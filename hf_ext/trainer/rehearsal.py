@@ -1,7 +1,6 @@
 """Find bad options without running the model, whose weights may not be in place before training starts."""
 
 import contextlib
-from typing import Any
 
 from hf_ext.devices import input_device
 from hf_ext.engine.routes import Router
@@ -20,7 +19,7 @@ def rehearse(router: Router, requests: list[Request]) -> None:
     if hasattr(model, "unshard") and "generate" in vars(model):  # FSDP2's hooks on it do not survive an exception
         return
 
-    def halt(*_: Any) -> None:
+    def halt(*_: object) -> None:
         raise _ReachedModel
 
     with contextlib.ExitStack() as hooks:

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accelerate.utils import gather_object
 from tqdm.auto import tqdm
@@ -20,11 +20,14 @@ from hf_ext.results import Completion, forced_tokens
 from hf_ext.trainer.processes import is_sharded, needs_same_input, root_weights
 from hf_ext.watermark.picker import draw_seed
 
+if TYPE_CHECKING:
+    from trl import GRPOTrainer
+
 # Options that must agree with the trainer, and the field of GRPOConfig that sets each.
 _TRAINERS_OWN = {"num_return_sequences": "num_generations", "seed": "seed", "generation_config": "generation_kwargs"}
 
 
-def grpo_rollout(**options: Any) -> Callable[[list[Any], Any], dict[str, Any]]:
+def grpo_rollout(**options: Any) -> Callable[[list[Any], "GRPOTrainer"], dict[str, Any]]:
     """Make a `rollout_func` for TRL's `GRPOTrainer`, which samples with our controls and on our engine.
 
     It uses the trainer's sampling settings, and computes a prompt once for its group. Tokens that a grammar or a
@@ -53,7 +56,7 @@ def grpo_rollout(**options: Any) -> Callable[[list[Any], Any], dict[str, Any]]:
     _check_options(options)
     progress = options.pop("progress", False)
 
-    def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
+    def rollout(prompts: list[Any], trainer: "GRPOTrainer") -> dict[str, Any]:
         _check_trainer(trainer)
         unwrapping = trl_models.unwrap_model_for_generation(
             trainer.model_wrapped,
@@ -82,7 +85,7 @@ def _check_options(options: Mapping[str, Any]) -> None:
         raise TypeError("The trainer picks the prompts, so give one grammar and one list of stop strings for all.")
 
 
-def _check_trainer(trainer: Any) -> None:
+def _check_trainer(trainer: "GRPOTrainer") -> None:
     if trainer.use_vllm or trainer.use_transformers_continuous_batching:
         name = "use_vllm" if trainer.use_vllm else "use_transformers_continuous_batching"
         raise ValueError(f"grpo_rollout generates by itself. Leave {name} out of the GRPOConfig.")
@@ -98,7 +101,7 @@ def _check_trainer(trainer: Any) -> None:
         )
 
 
-def _with_defaults(trainer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+def _with_defaults(trainer: "GRPOTrainer", options: Mapping[str, Any]) -> dict[str, Any]:
     """The caller's options over the trainer's."""
     config = trainer.generation_config
     defaults = {"generation_config": config, "use_cache": config.use_cache is not False, "tools": trainer.tools or None}
@@ -109,7 +112,7 @@ def _with_defaults(trainer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     return {**defaults, **options, "chat_template_kwargs": template}
 
 
-def _as_rollouts(trainer: Any, requests: list[Request], samples: int) -> list[Request]:
+def _as_rollouts(trainer: "GRPOTrainer", requests: list[Request], samples: int) -> list[Request]:
     """Give each request noise of its own, even where processes were seeded alike, and its watermark variety."""
     for options in {request.options for request in requests}:
         settings = options.settings
@@ -138,7 +141,7 @@ def _as_rollouts(trainer: Any, requests: list[Request], samples: int) -> list[Re
     ]
 
 
-def _run(trainer: Any, router: Router, requests: list[Request], progress: bool | None) -> list[Completion]:
+def _run(trainer: "GRPOTrainer", router: Router, requests: list[Request], progress: bool | None) -> list[Completion]:
     batches = [requests]
     if is_sharded(trainer):
         # Each process holds weights that the others need, so one with fewer batches repeats its last.
@@ -150,7 +153,7 @@ def _run(trainer: Any, router: Router, requests: list[Request], progress: bool |
     return [done[request.index] for request in requests]
 
 
-def _result(trainer: Any, requests: list[Request], completions: list[Completion]) -> dict[str, Any]:
+def _result(trainer: "GRPOTrainer", requests: list[Request], completions: list[Completion]) -> dict[str, Any]:
     """What TRL expects. Without log-probabilities it computes its own, as it does after `model.generate`."""
     rows = [list(completion.token_ids) for completion in completions]
     masks = [[int(not forced) for forced in forced_tokens(completion)] for completion in completions]

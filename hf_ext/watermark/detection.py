@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import InitVar, dataclass, field
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ext import display
 from hf_ext.watermark.hypotheses import Hypothesis, ways_to_search, ways_to_test
@@ -17,7 +18,7 @@ from hf_ext.watermark.judge import Candidates, rank_candidates
 from hf_ext.watermark.key_groups import KeyGroup, Label, group_keys
 from hf_ext.watermark.null_law import log_best_of
 from hf_ext.watermark.race import Race
-from hf_ext.watermark.reading import Reading, read, read_prompt
+from hf_ext.watermark.reading import JudgedPrompt, Reading, TextOrIds, read, read_prompt
 from hf_ext.watermark.scheme import Scheme
 from hf_ext.watermark.spans import Span, strongest
 from hf_ext.watermark.standard import Standard
@@ -101,7 +102,12 @@ class _Best(NamedTuple):
 
 
 def detect(
-    groups: list[KeyGroup], text_or_ids: Any, tokenizer: Any, model: Any, prompt: Any, threshold: float
+    groups: list[KeyGroup],
+    text_or_ids: TextOrIds,
+    tokenizer: PreTrainedTokenizerBase | None,
+    model: PreTrainedModel | None,
+    prompt: JudgedPrompt | None,
+    threshold: float,
 ) -> Detection:
     _check_threshold(threshold)
     if prompt is not None and model is None:
@@ -133,7 +139,7 @@ def detect(
     )
 
 
-def carries_mark(text: str, scheme: Scheme, tokenizer: Any) -> bool:
+def carries_mark(text: str, scheme: Scheme, tokenizer: PreTrainedTokenizerBase) -> bool:
     """What `GumbelWatermark.detect` says by default."""
     return detect(group_keys({None: scheme}), text, tokenizer, None, None, THRESHOLD).is_watermarked
 
@@ -161,7 +167,13 @@ def _by_given_token(best: _Best, given: Reading) -> np.ndarray:
     return scores
 
 
-def locate(groups: list[KeyGroup], text_or_ids: Any, tokenizer: Any, model: Any, threshold: float) -> list[Span]:
+def locate(
+    groups: list[KeyGroup],
+    text_or_ids: TextOrIds,
+    tokenizer: PreTrainedTokenizerBase | None,
+    model: PreTrainedModel | None,
+    threshold: float,
+) -> list[Span]:
     _check_threshold(threshold)
     hypotheses = ways_to_search(text_or_ids, read(text_or_ids, tokenizer, groups[0].context_width), tokenizer)
     found: list[Span] = []
@@ -176,7 +188,11 @@ def locate(groups: list[KeyGroup], text_or_ids: Any, tokenizer: Any, model: Any,
 
 
 def _judged(
-    groups: list[KeyGroup], hypotheses: list[Hypothesis], tokenizer: Any, model: Any, prompt: Any
+    groups: list[KeyGroup],
+    hypotheses: list[Hypothesis],
+    tokenizer: PreTrainedTokenizerBase | None,
+    model: PreTrainedModel | None,
+    prompt: JudgedPrompt | None,
 ) -> Iterator[_JudgedHypothesis]:
     """Each distinct text is judged once, for all groups and for all its hypotheses."""
     prompt_ids = None if prompt is None else read_prompt(prompt, tokenizer)
@@ -199,7 +215,7 @@ def _judged(
             yield _JudgedHypothesis(share, {group: by_width[group.context_width] for group in groups}, candidates)
 
 
-def _check_threshold(threshold: Any) -> None:
+def _check_threshold(threshold: object) -> None:
     if not isinstance(threshold, Real):
         raise TypeError(f"p_value_threshold must be a number, got {type(threshold).__name__}.")
     if not 0 < float(threshold) < 1:

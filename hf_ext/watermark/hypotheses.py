@@ -9,12 +9,13 @@ one reading, and pays nothing.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from hf_ext.watermark import characters, json_text, lines, markdown
-from hf_ext.watermark.reading import Reading, read
+from hf_ext.watermark.reading import Reading, TextOrIds, read
 from hf_ext.watermark.rewriting import Guess, Rewritten
 from hf_ext.watermark.stock import scorable
 from hf_ext.watermark.surprise import surprises
@@ -53,7 +54,7 @@ class _Version(NamedTuple):
     offsets: np.ndarray
 
 
-def ways_to_test(text_or_ids: Any, given: Reading, tokenizer: Any) -> list[Hypothesis]:
+def ways_to_test(text_or_ids: TextOrIds, given: Reading, tokenizer: PreTrainedTokenizerBase | None) -> list[Hypothesis]:
     """For `detect`, the likeliest first. Without a tokenizer all ids are scored, as in vLLM."""
     if tokenizer is None:
         return [Hypothesis(1.0, given)]
@@ -61,7 +62,9 @@ def ways_to_test(text_or_ids: Any, given: Reading, tokenizer: Any) -> list[Hypot
     return _without_near_copies(sorted(found, key=lambda way: -way.share))
 
 
-def ways_to_search(text_or_ids: Any, given: Reading, tokenizer: Any) -> list[Hypothesis]:
+def ways_to_search(
+    text_or_ids: TextOrIds, given: Reading, tokenizer: PreTrainedTokenizerBase | None
+) -> list[Hypothesis]:
     """For `locate`. Stock text counts too: it shows where a passage ends, and the search's bound leaves room for it."""
     if tokenizer is None:
         return [Hypothesis(1.0, given)]
@@ -69,7 +72,7 @@ def ways_to_search(text_or_ids: Any, given: Reading, tokenizer: Any) -> list[Hyp
     return [Hypothesis(chance, reading.only(scorable(text, at).chosen)) for chance, reading, text, at in versions]
 
 
-def _versions(text_or_ids: Any, given: Reading, tokenizer: Any) -> Iterator[_Version]:
+def _versions(text_or_ids: TextOrIds, given: Reading, tokenizer: PreTrainedTokenizerBase) -> Iterator[_Version]:
     if not isinstance(text_or_ids, str):  # ids were never handled
         pieces = given.pieces()[given.padding[0] :][: len(given.ids)]
         text, cuts = "".join(pieces), np.cumsum([0, *map(len, pieces)])

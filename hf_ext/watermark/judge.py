@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from scipy import special
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ext.devices import input_device
 from hf_ext.tokens import as_ids, vocabulary_of
@@ -52,7 +53,11 @@ def without_rivals(ids: np.ndarray, positions: np.ndarray) -> Candidates:
 
 
 def rank_candidates(
-    ids: np.ndarray, positions: np.ndarray, tokenizer: Any, model: Any, prompt: list[int] | None = None
+    ids: np.ndarray,
+    positions: np.ndarray,
+    tokenizer: PreTrainedTokenizerBase | None,
+    model: PreTrainedModel,
+    prompt: list[int] | None = None,
 ) -> Candidates | None:
     """Run the judge over the text. Returns None if it predicts so little that it is set aside."""
     vocab_size = _check_fit(model, tokenizer, max([int(ids.max(initial=0)), *(prompt or ())]))
@@ -79,7 +84,9 @@ def rank_candidates(
     return Candidates(positions, tokens, shares, np.where(judged, log_odds, np.nan), prompt is not None)
 
 
-def _layout(model: Any, tokenizer: Any, vocab_size: int, prompt: list[int] | None) -> tuple[list[int], int]:
+def _layout(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, vocab_size: int, prompt: list[int] | None
+) -> tuple[list[int], int]:
     """The tokens that lead every window, and how many of the text's follow them."""
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if prompt is None:
@@ -102,7 +109,9 @@ def _windows(length: int, size: int) -> Iterator[tuple[int, int, int]]:
         first, start = end - max(size // 4, 1), end
 
 
-def _judge_window(model: Any, window: list[int], targets: np.ndarray, rivals: int) -> tuple[np.ndarray, np.ndarray]:
+def _judge_window(
+    model: PreTrainedModel, window: list[int], targets: np.ndarray, rivals: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The tokens and logits of each target and its rivals. `targets` are negative indices into the window."""
     ids = torch.tensor([window], device=input_device(model))
     trims = "logits_to_keep" in inspect.signature(model.forward).parameters  # a long prompt's would fill the memory
@@ -119,7 +128,7 @@ def _judge_window(model: Any, window: list[int], targets: np.ndarray, rivals: in
     return torch.cat([observed, others], 1).cpu().numpy(), found
 
 
-def _lead(tokenizer: Any) -> list[int]:
+def _lead(tokenizer: PreTrainedTokenizerBase | None) -> list[int]:
     """What stands in for the unknown prompt: BOS if the tokenizer adds it, and the opening of a chat reply."""
     if tokenizer is None:
         return []
@@ -134,7 +143,7 @@ def _lead(tokenizer: Any) -> list[int]:
     return lead
 
 
-def _check_fit(model: Any, tokenizer: Any, highest_id: int) -> int:
+def _check_fit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, highest_id: int) -> int:
     """Return the size of the model's vocabulary, or raise if it cannot be the text's."""
     if not hasattr(model, "can_generate") or not model.can_generate() or model.config.is_encoder_decoder:
         raise TypeError(
@@ -159,7 +168,7 @@ def _check_fit(model: Any, tokenizer: Any, highest_id: int) -> int:
 
 
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
+def _evaluating(model: PreTrainedModel) -> Iterator[None]:
     """Switch dropout off for the while, so that a text always gets the same verdict."""
     training = [module for module in model.modules() if module.training]
     model.eval()

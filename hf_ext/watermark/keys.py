@@ -8,7 +8,6 @@ import os
 import re
 import secrets
 import unicodedata
-from typing import Any
 
 _RANGE = "an integer from 0 to 2**64 - 1"
 _MAX_FILE_CHARACTERS = 4096
@@ -24,7 +23,7 @@ class Key(int):
         return "<secret key>"
 
 
-def check_key(key: Any) -> Key:
+def check_key(key: object) -> Key:
     if isinstance(key, bool) or not hasattr(key, "__index__"):
         raise TypeError(f"The key must be {_RANGE}, got a {type(key).__name__}. For a file, use key_file=.")
     if not 0 <= operator.index(key) < 2**64:

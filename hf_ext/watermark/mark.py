@@ -5,15 +5,16 @@ import functools
 import os
 from typing import Any, NamedTuple, Self
 
-from transformers import LogitsProcessor
+from transformers import LogitsProcessor, PreTrainedModel
 from transformers.generation.configuration_utils import BaseWatermarkingConfig
 
 from hf_ext.frame import saving_training_arguments
-from hf_ext.tokens.chats import tokenizer_of
+from hf_ext.tokens.chats import TokenizerOrProcessor, tokenizer_of
 from hf_ext.watermark.detection import THRESHOLD, Detection, detect, locate
 from hf_ext.watermark.key_groups import group_keys
 from hf_ext.watermark.keys import check_key, create_key_file, key_check, labelled_key, read_key_file
 from hf_ext.watermark.picker import Picker
+from hf_ext.watermark.reading import JudgedPrompt, TextOrIds
 from hf_ext.watermark.scheme import Scheme, Variety
 from hf_ext.watermark.spans import Span
 
@@ -127,11 +128,11 @@ class GumbelWatermark(BaseWatermarkingConfig):
 
     def detect(
         self,
-        text_or_ids: Any,
-        tokenizer: Any = None,
+        text_or_ids: TextOrIds,
+        tokenizer: TokenizerOrProcessor | None = None,
         *,
-        model: Any = None,
-        prompt: Any = None,
+        model: PreTrainedModel | None = None,
+        prompt: JudgedPrompt | None = None,
         p_value_threshold: float = THRESHOLD,
     ) -> Detection:
         """Test one text, or one sequence of ids, for this watermark. Leave the prompt out of it.
@@ -147,7 +148,12 @@ class GumbelWatermark(BaseWatermarkingConfig):
         return detect(groups, text_or_ids, tokenizer_of(tokenizer), model, prompt, p_value_threshold)
 
     def locate(
-        self, text_or_ids: Any, tokenizer: Any = None, *, model: Any = None, p_value_threshold: float = THRESHOLD
+        self,
+        text_or_ids: TextOrIds,
+        tokenizer: TokenizerOrProcessor | None = None,
+        *,
+        model: PreTrainedModel | None = None,
+        p_value_threshold: float = THRESHOLD,
     ) -> list[Span]:
         """Find the marked passages of a longer document, in order. The arguments are those of `detect`.
 
@@ -158,7 +164,7 @@ class GumbelWatermark(BaseWatermarkingConfig):
     def validate(self) -> None:
         """Called by transformers. The constructor has checked everything."""
 
-    def construct_processor(self, vocab_size: int, device: Any = None) -> LogitsProcessor:
+    def construct_processor(self, vocab_size: int, device: object = None) -> LogitsProcessor:
         """Called by transformers for `watermarking_config=`."""
         if device is None:
             raise ValueError(
@@ -199,7 +205,7 @@ class GumbelWatermark(BaseWatermarkingConfig):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if self._key_file is None and saving_training_arguments():
             # An error would lose the checkpoint. This is no watermark, so generating with it fails.
             return str, ("The key of this GumbelWatermark was not saved. Pass the watermark again.",)

@@ -2,18 +2,22 @@
 
 import codecs
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile, pairwise
 from typing import Any, Self
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from hf_ext.kernels.settings import WORD
 from hf_ext.tokens import vocabulary_of
 from hf_ext.tokens.chats import chat_ids, chat_text, takes_chats
 from hf_ext.tokens.offsets import encode_with_offsets
+
+TextOrIds = str | Sequence[int] | np.ndarray | torch.Tensor
+JudgedPrompt = TextOrIds | Sequence[Mapping[str, Any]]  # raw text, ids or a chat
 
 _CHUNK = 1 << 13
 
@@ -70,8 +74,7 @@ class Reading:
         return int(self.offsets[start, 0]), int(self.offsets[end - 1, 1])
 
 
-def read(text_or_ids: Any, tokenizer: Any, width: int) -> Reading:
-    vocabulary = None if tokenizer is None else vocabulary_of(tokenizer)
+def read(text_or_ids: TextOrIds, tokenizer: PreTrainedTokenizerBase | None, width: int) -> Reading:
     offsets = None
     if isinstance(text_or_ids, str):
         ids, offsets = _tokenize(text_or_ids, tokenizer)
@@ -81,7 +84,8 @@ def read(text_or_ids: Any, tokenizer: Any, width: int) -> Reading:
         pieces = functools.partial(_number, ids)
 
     start, end = 0, len(ids)
-    if vocabulary is not None:
+    if tokenizer is not None:
+        vocabulary = vocabulary_of(tokenizer)
         real = np.flatnonzero((ids != tokenizer.pad_token_id) & (ids != tokenizer.eos_token_id))
         start, end = (int(real[0]), int(real[-1]) + 1) if real.size else (0, 0)
         if offsets is None:
@@ -94,15 +98,13 @@ def read(text_or_ids: Any, tokenizer: Any, width: int) -> Reading:
     return Reading(ids, padding, contexts, _first_of_each(contexts), offsets, pieces)
 
 
-def read_prompt(prompt: Any, tokenizer: Any) -> list[int]:
+def read_prompt(prompt: Any, tokenizer: PreTrainedTokenizerBase | None) -> list[int]:
     """The ids that `generate()` gives a model for raw text or a chat. Ids lose their padding."""
     is_chat = isinstance(prompt, list | tuple) and len(prompt) > 0 and all(isinstance(m, Mapping) for m in prompt)
-    if (is_chat or isinstance(prompt, str)) and tokenizer is None:
-        raise ValueError("A prompt that is not token ids needs the tokenizer: mark.detect(text, tokenizer, ...).")
-    if isinstance(prompt, str):
-        ids = list(tokenizer(prompt, verbose=False)["input_ids"])
-    elif is_chat:
-        ids = _chat_prompt(list(prompt), tokenizer)
+    if is_chat or isinstance(prompt, str):
+        if tokenizer is None:
+            raise ValueError("A prompt that is not token ids needs the tokenizer: mark.detect(text, tokenizer, ...).")
+        ids = _chat_prompt(list(prompt), tokenizer) if is_chat else list(tokenizer(prompt, verbose=False)["input_ids"])
     else:
         try:
             ids = _check_ids(prompt).tolist()
@@ -114,7 +116,7 @@ def read_prompt(prompt: Any, tokenizer: Any) -> list[int]:
     return ids
 
 
-def _chat_prompt(chat: list[Mapping[str, Any]], tokenizer: Any) -> list[int]:
+def _chat_prompt(chat: list[Mapping[str, Any]], tokenizer: PreTrainedTokenizerBase) -> list[int]:
     if not takes_chats(tokenizer):
         raise ValueError("The tokenizer has no chat template. Pass the prompt as a string.")
     if not all("role" in message for message in chat):
@@ -147,13 +149,13 @@ def _contexts(ids: np.ndarray, width: int) -> np.ndarray:
     return np.lib.stride_tricks.sliding_window_view(np.concatenate([np.full(width, -1, np.int64), ids]), width)[:-1]
 
 
-def _tokenize(text: str, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
+def _tokenize(text: str, tokenizer: PreTrainedTokenizerBase | None) -> tuple[np.ndarray, np.ndarray]:
     if tokenizer is None:
         raise ValueError("Text needs the tokenizer it was generated with: mark.detect(text, tokenizer).")
     return encode_with_offsets(tokenizer, text)
 
 
-def _check_ids(value: Any) -> np.ndarray:
+def _check_ids(value: object) -> np.ndarray:
     problem = "Expected one text or one sequence of integer token ids. For a batch, pass each row by itself."
     try:
         ids = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)

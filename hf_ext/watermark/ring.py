@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
+from transformers import PreTrainedModel
 
-from hf_ext.tokens.chats import tokenizer_of
+from hf_ext.tokens.chats import TokenizerOrProcessor, tokenizer_of
 from hf_ext.watermark.detection import THRESHOLD, Detection, detect, locate
 from hf_ext.watermark.key_groups import Label, group_keys
 from hf_ext.watermark.mark import GumbelWatermark, scheme_of
+from hf_ext.watermark.reading import JudgedPrompt, TextOrIds
 from hf_ext.watermark.spans import Span
 
 
@@ -51,18 +53,23 @@ class KeyRing:
 
     def detect(
         self,
-        text_or_ids: Any,
-        tokenizer: Any = None,
+        text_or_ids: TextOrIds,
+        tokenizer: TokenizerOrProcessor | None = None,
         *,
-        model: Any = None,
-        prompt: Any = None,
+        model: PreTrainedModel | None = None,
+        prompt: JudgedPrompt | None = None,
         p_value_threshold: float = THRESHOLD,
     ) -> Detection:
         """As `GumbelWatermark.detect`. The result is that of the best key, with its `label` if the mark is found."""
         return detect(self._groups, text_or_ids, tokenizer_of(tokenizer), model, prompt, p_value_threshold)
 
     def locate(
-        self, text_or_ids: Any, tokenizer: Any = None, *, model: Any = None, p_value_threshold: float = THRESHOLD
+        self,
+        text_or_ids: TextOrIds,
+        tokenizer: TokenizerOrProcessor | None = None,
+        *,
+        model: PreTrainedModel | None = None,
+        p_value_threshold: float = THRESHOLD,
     ) -> list[Span]:
         """As `GumbelWatermark.locate`. Each span has its own `label`."""
         return locate(self._groups, text_or_ids, tokenizer_of(tokenizer), model, p_value_threshold)
@@ -76,7 +83,7 @@ class KeyRing:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return KeyRing, (self._marks,)  # a watermark pickles without its key, or refuses
 
 

@@ -29,7 +29,7 @@ class HookChangesValues(RuntimeError):
         super().__init__("A forward hook began to change values during this call. Call again, or pass fast=False.")
 
 
-def _is_users(hook: Any) -> bool:
+def _is_users(hook: object) -> bool:
     return not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_LIBRARIES)
 
 

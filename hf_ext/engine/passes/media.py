@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
 
 from hf_ext.devices import autocast_dtype
 from hf_ext.engine import interrupts
@@ -25,7 +26,7 @@ from hf_ext.prompts.media import media_inputs
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
-def media_range(model: Any, prompt: Prompt) -> range:
+def media_range(model: PreTrainedModel, prompt: Prompt) -> range:
     """From the first placeholder to the last. It is empty if the model names none."""
     placeholders = [token for name in _PLACEHOLDERS if (token := getattr(model.config, name, None)) is not None]
     places = np.flatnonzero(np.isin(prompt.ids, placeholders))
