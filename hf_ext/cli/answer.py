@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import typer
+from transformers import PreTrainedModel
 
 from hf_ext.api.arguments import Arguments
 from hf_ext.cli.batch import fail
@@ -14,29 +15,29 @@ from hf_ext.cli.options import one_line
 from hf_ext.display import terminal_safe
 from hf_ext.engine.base import Listener
 from hf_ext.jobs.access import Access
-from hf_ext.jobs.chats import as_prompt
+from hf_ext.jobs.chats import RowPrompt, as_prompt
 from hf_ext.jobs.downloads import download
 from hf_ext.jobs.generation import record_of
-from hf_ext.jobs.job import Task
+from hf_ext.jobs.job import Job
 from hf_ext.jobs.loading import Checkpoint, load_for_generation
 from hf_ext.jobs.media import data_uri, is_url, locate
 from hf_ext.jobs.precision import default_dtype
 from hf_ext.jobs.processes import Processes, launched_count
 from hf_ext.jobs.records import Record, encode
 from hf_ext.results import Delta
+from hf_ext.tokens.chats import TokenizerOrProcessor
 
 
-def load_for_one(task: Task, text: str, images: list[str]) -> tuple[Any, Any, Any]:
-    """The model, its tokenizer, and the prompt."""
-    system, raw = task.prompting.system, task.prompting.raw
+def load_for_one(job: Job, text: str, images: list[str]) -> tuple[PreTrainedModel, TokenizerOrProcessor, RowPrompt]:
+    system, raw = job.prompting.system, job.prompting.raw
     if launched_count() > 1:
         raise ValueError("One prompt cannot be shared among processes. Pass --input, or start a single process.")
     prompt = as_prompt(text, system, raw, list(map(_image, images)))
-    checkpoint = Checkpoint(task.model)
+    checkpoint = Checkpoint(job.model)
     if images and (raw or not checkpoint.takes_images):
         raise ValueError("--image needs a vision --model, and the chat template, which --raw turns off.")
-    dtype = task.dtype or default_dtype(checkpoint, Processes().on_cpu)
-    return *load_for_generation(task.model, raw, "auto", dtype, bool(images)), prompt
+    dtype = job.dtype or default_dtype(checkpoint, Processes().on_cpu)
+    return *load_for_generation(job.model, raw, "auto", dtype, bool(images)), prompt
 
 
 def _image(source: str) -> str:
@@ -47,8 +48,8 @@ def _image(source: str) -> str:
     return data_uri(image.getvalue())
 
 
-def answer(task: Task, text: str, images: list[str], options: dict[str, Any], seed: int | None) -> None:
-    model, tokenizer, prompt = load_for_one(task, text, images)
+def answer(job: Job, text: str, images: list[str], options: dict[str, Any], seed: int | None) -> None:
+    model, tokenizer, prompt = load_for_one(job, text, images)
     if seed is not None:
         torch.manual_seed(seed)
     arguments = Arguments(model, tokenizer, **options)

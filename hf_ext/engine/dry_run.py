@@ -1,13 +1,12 @@
 """Have transformers check each request's settings before any request runs. It would check them batch by batch."""
 
-from typing import Any
-
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from hf_ext.devices import input_device
 from hf_ext.engine.model import evaluating, logits_width
 from hf_ext.options.request import Request
+from hf_ext.wording import about_prompt
 
 _FIELDS = frozenset(vars(GenerationConfig()))  # the only settings in which requests can differ
 
@@ -17,7 +16,9 @@ def check_settings(model: PreTrainedModel, requests: list[Request]) -> None:
     first_with = {request.options.settings: request for request in reversed(requests)}
     device = input_device(model)
 
-    def try_processors(_: Any, input_ids: torch.Tensor, logits_processor: LogitsProcessorList, **__: Any) -> Any:
+    def try_processors(
+        _: object, input_ids: torch.Tensor, logits_processor: LogitsProcessorList, **__: object
+    ) -> torch.Tensor:
         # Some look at their settings only when they first see scores. Guidance would run the model.
         scores = torch.zeros(len(input_ids), logits_width(model))
         for processor in logits_processor:
@@ -38,4 +39,4 @@ def check_settings(model: PreTrainedModel, requests: list[Request]) -> None:
                     **fields,
                 )
         except (ValueError, TypeError, IndexError) as error:
-            raise ValueError(f"Prompt {request.position}: transformers rejects its settings. {error}") from error
+            raise ValueError(about_prompt(request.position, "transformers rejects its settings. ", error)) from error

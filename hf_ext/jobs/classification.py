@@ -3,11 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
 
-from hf_ext.api.classify import BATCH_SIZE, Classifier, Question
+from transformers import PreTrainedModel
+
+from hf_ext.api.classify import BATCH_SIZE, Classifier, LabelQuestion
+from hf_ext.jobs.chats import RowPrompt
 from hf_ext.jobs.records import Record
 from hf_ext.jobs.rows import InputRow
+from hf_ext.tokens.chats import TokenizerOrProcessor
+from hf_ext.wording import for_command
 
 # Fields of an OpenAI request that say how to write an answer. Scoring labels writes none.
 _FOR_WRITING = frozenset(
@@ -22,26 +26,28 @@ class Labelling:
     batch_size = BATCH_SIZE
     memory_advice = "Shorten the prompt."
 
-    def __init__(self, model: Any, tokenizer: Any, probe: Any, *, labels: list[str]) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: TokenizerOrProcessor, probe: RowPrompt, *, labels: list[str]
+    ) -> None:
         self._classifier = functools.lru_cache(4)(functools.partial(Classifier, model, tokenizer, labels))
         self._probe = probe
 
     def probe(self) -> None:
         list(self.run([self._classifier(BATCH_SIZE).read(self._probe, 0)], 1))
 
-    def read(self, rows: list[InputRow]) -> list[Question | str]:
+    def read(self, rows: list[InputRow]) -> list[LabelQuestion | str]:
         return list(map(self._read, rows))
 
-    def _read(self, row: InputRow) -> Question | str:
+    def _read(self, row: InputRow) -> LabelQuestion | str:
         prompt = row.prompt
         if isinstance(prompt, dict):
             prompt = {name: value for name, value in prompt.items() if name not in _FOR_WRITING}
         try:
             return self._classifier(BATCH_SIZE).read(prompt, row.line)
         except (ValueError, TypeError) as error:
-            return str(error)
+            return for_command(error)
 
-    def run(self, items: list[Question], batch_size: int) -> Iterator[tuple[int, Record]]:
+    def run(self, items: list[LabelQuestion], batch_size: int) -> Iterator[tuple[int, Record]]:
         questions = [question._replace(position=place) for place, question in enumerate(items)]
         for place, found in self._classifier(batch_size).run(questions):
             yield place, dataclasses.asdict(found) | {"error": ""}

@@ -12,11 +12,25 @@ from hf_ext.prompts.history import PROBE_TOOL, HistoryShaper
 from hf_ext.prompts.media import Media, check_kinds, process
 from hf_ext.prompts.messages import Message, media_parts, parts_of, read_chat, texts_in
 from hf_ext.prompts.prefill import opened_tag, without_empty_block
-from hf_ext.prompts.shield import Rewritten, Shield, is_covered
+from hf_ext.prompts.shield import EditedIds, Shield, is_covered
 from hf_ext.tokens import vocabulary_of
-from hf_ext.tokens.chats import chat_ids, chat_text, is_processor, renders_in_code, takes_chats, tokenizer_of
+from hf_ext.tokens.chats import (
+    TokenizerOrProcessor,
+    chat_ids,
+    chat_text,
+    is_processor,
+    renders_in_code,
+    takes_chats,
+    tokenizer_of,
+)
+from hf_ext.wording import Term, Wording, about_prompt, prompt_at
 
 MAX_CHARACTERS = 2**23  # about two million tokens; a tokenizer needs over 100 bytes of memory for each
+_PASS_RAW = Term("Pass raw text instead.", "Pass --raw.")
+_NO_PROCESSOR = Term(
+    "a tokenizer would drop. Pass the processor in its place: AutoProcessor.from_pretrained(...).",
+    "this --model does not take.",
+)
 
 
 @dataclass(frozen=True)
@@ -31,15 +45,15 @@ class Prompt:
 class PromptEncoder:
     """Serves one call, with its tokenizer or processor."""
 
-    def __init__(self, tokenizer_or_processor: Any) -> None:
-        self._processor: Any = tokenizer_or_processor if is_processor(tokenizer_or_processor) else None
+    def __init__(self, tokenizer_or_processor: TokenizerOrProcessor) -> None:
+        self._processor = tokenizer_or_processor if is_processor(tokenizer_or_processor) else None
         self._tokenizer = tokenizer_of(tokenizer_or_processor)
         self._shields: dict[str | None, Shield] = {}
         self._shapers: dict[tuple[str | None, bool], HistoryShaper] = {}
 
     def encode(
         self,
-        prompt: Any,
+        prompt: object,
         index: int,
         tools: list[Any] | None,
         template_kwargs: Mapping[str, Any],
@@ -48,10 +62,11 @@ class PromptEncoder:
         """An `instruction` goes early, so that prompts still share their prefix."""
         if isinstance(prompt, Prompt):
             if instruction:
-                raise ValueError(f'Prompt {index}: show_schema cannot add to "input_ids". Pass text or messages.')
+                raise ValueError(about_prompt(index, 'show_schema cannot add to "input_ids". Pass text or messages.'))
             return prompt
         if (size := sum(map(len, texts_in([prompt, tools, instruction])))) > MAX_CHARACTERS:
-            raise ValueError(f"Prompt {index} has {size:,} characters, past the limit of {MAX_CHARACTERS:,}. Split it.")
+            problem = f" has {size:,} characters, past the limit of {MAX_CHARACTERS:,}. Split it."
+            raise ValueError(Wording(prompt_at(index), problem))
         if not isinstance(prompt, str):
             encoded = self._encode_chat(prompt, index, tools, template_kwargs, instruction)
         else:
@@ -64,10 +79,10 @@ class PromptEncoder:
             ids = self._tokenize(text, index, add_special_tokens=True)
             encoded = Prompt(ids if text == lead + prompt else shield.uncover(ids).ids, begins_text=False)
         if not encoded.ids:
-            raise ValueError(f"Prompt {index} is empty. Give the model at least one token.")
+            raise ValueError(Wording(prompt_at(index), " is empty. Give the model at least one token."))
         return encoded
 
-    def source_of(self, prompt: Any) -> str:
+    def source_of(self, prompt: object) -> str:
         """What the quotes in an answer to this prompt are spans of: raw text, or the last user message."""
         if isinstance(prompt, Prompt):
             return self._tokenizer.decode(prompt.ids, skip_special_tokens=True)
@@ -82,7 +97,8 @@ class PromptEncoder:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise ValueError(f"Prompt {index} holds half a surrogate pair at {error.start}. Remove it.") from None
+            problem = f" holds half a surrogate pair at {error.start}. Remove it."
+            raise ValueError(Wording(prompt_at(index), problem)) from None
         return self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
     def _encode_chat(
@@ -114,7 +130,7 @@ class PromptEncoder:
             self._shields[template] = Shield(self._tokenizer, self._processor, template or "")
         return self._shields[template]
 
-    def _rewrite(self, shield: Shield, opened: str, ids: list[int]) -> Rewritten:
+    def _rewrite(self, shield: Shield, opened: str, ids: list[int]) -> EditedIds:
         prompt = shield.uncover(ids)
         return without_empty_block(vocabulary_of(self._tokenizer), prompt, opened) if opened else prompt
 
@@ -122,19 +138,16 @@ class PromptEncoder:
         try:
             messages = read_chat(chat)
             if (parts := media_parts(messages)) and self._processor is None:
-                raise ValueError(
-                    f"It has a part of type {parts[0]['type']!r}, which a tokenizer would drop. "
-                    "Pass the processor in its place: AutoProcessor.from_pretrained(...)."
-                )
+                raise ValueError(Wording(f"It has a part of type {parts[0]['type']!r}, which ", _NO_PROCESSOR))
             if not template and not takes_chats(self._tokenizer):
-                raise ValueError("It is a chat, but this tokenizer has no chat template. Pass raw text instead.")
+                raise ValueError(Wording("It is a chat, but this tokenizer has no chat template. ", _PASS_RAW))
             shaper = self._shaper(template, has_tools)
             shaped = shaper.shape(messages)
             shaper.check_shown(shaped)
             return shaper.shape(shaper.instructed(messages, instruction)) if instruction else shaped
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"Prompt {index}: {error}") from None
+            raise kind(about_prompt(index, error)) from None
 
     def _shaper(self, template: str | None, has_tools: bool) -> HistoryShaper:
         """A tokenizer may have several named templates, and one of them for chats with tools."""
@@ -156,7 +169,7 @@ class PromptEncoder:
         check_kinds(self._processor, messages, index)
         if not renders_in_code(self._tokenizer):
             self._check_shown(messages, index, options)
-            if not isinstance(self._processor.chat_template, str):  # it has none, or would not pick the one for tools
+            if not isinstance(media.processor.chat_template, str):  # it has none, or would not pick the one for tools
                 template = self._tokenizer.get_chat_template(options.get("chat_template"), options["tools"])
                 media = replace(media, options=options | {"chat_template": template})
         with _blaming("The processor", index):
@@ -170,10 +183,11 @@ class PromptEncoder:
             for part in media_parts([message]):
                 without = message | {"content": [blank if other is part else other for other in parts_of(message)]}
                 if self._render([*messages[:position], without, *messages[position + 1 :]], index, options) == whole:
-                    raise ValueError(
-                        f"Prompt {index}: The chat template leaves out the {part['type']} of message {position} "
-                        f"({message['role']}). Put it in a user's message, and check that the model takes it."
+                    problem = (
+                        f"The chat template leaves out the {part['type']} of message {position} ({message['role']}). "
+                        "Put it in a user's message, and check that the model takes it."
                     )
+                    raise ValueError(about_prompt(index, problem))
 
 
 @contextlib.contextmanager
@@ -184,4 +198,5 @@ def _blaming(culprit: str, index: int) -> Iterator[None]:
     except (ImportError, MemoryError):
         raise
     except Exception as error:
-        raise ValueError(f"{culprit} rejects prompt {index}: {error!s:.500}") from error
+        prompt = Term(f"prompt {index}", "the prompt", "the prompt")
+        raise ValueError(Wording(f"{culprit} rejects ", prompt, f": {error!s:.500}")) from error

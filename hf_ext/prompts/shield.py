@@ -11,6 +11,8 @@ import string
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
 from hf_ext.filled import Filled
 from hf_ext.prompts.messages import MEDIA_KINDS, Message, parts_of, texts_in
 from hf_ext.reasoning.template import MARKER, template_text
@@ -21,7 +23,7 @@ _BREAK = "".join(secrets.choice(string.ascii_lowercase) for _ in range(20))
 _KNOWN_MARKER = re.compile(r"<[|｜].*>|<.*[|｜]>|</?(\w+:)?(think|tool_call|tool_response)\w*>")
 
 
-class Rewritten(NamedTuple):
+class EditedIds(NamedTuple):
     ids: list[int]
     origins: list[int]  # for each, the index of the old token that it stands for
 
@@ -31,7 +33,9 @@ def is_covered(value: object) -> bool:
 
 
 class Shield:
-    def __init__(self, tokenizer: Any, processor: Any, template: str = "") -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, processor: ProcessorMixin | None, template: str = ""
+    ) -> None:
         self._vocabulary = vocabulary = vocabulary_of(tokenizer)
         placeholders = {
             value
@@ -78,7 +82,7 @@ class Shield:
         end = text.rstrip()
         return any(end.endswith(control[:size]) for control in self._texts for size in range(1, len(control)))
 
-    def uncover(self, ids: list[int]) -> Rewritten:
+    def uncover(self, ids: list[int]) -> EditedIds:
         new, origins = list[int](), list[int]()
         for is_control, run in itertools.groupby(enumerate(ids), lambda pair: pair[1] in self._controls):
             places, tokens = map(list, zip(*run, strict=True))
@@ -87,4 +91,4 @@ class Shield:
                 places = places[:1] * len(tokens)
             new += tokens
             origins += places
-        return Rewritten(new, origins)
+        return EditedIds(new, origins)

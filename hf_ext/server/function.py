@@ -4,13 +4,16 @@ import secrets
 import socket
 import threading
 from pathlib import PurePath
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ext.devices import DeviceMode, input_device
 from hf_ext.extras import import_extra
-from hf_ext.server.reading import Reader
+from hf_ext.server.reading import BodyReader
+
+if TYPE_CHECKING:
+    from hf_ext.server.app import App
 
 _GRACE = 1  # seconds that open requests get when the server closes
 
@@ -18,7 +21,7 @@ _GRACE = 1  # seconds that open requests get when the server closes
 class Server:
     """It listens from the start. `url` is a client's `base_url`, and `app` is the ASGI application."""
 
-    def __init__(self, app: Any, api_key: str, host: str, port: int) -> None:
+    def __init__(self, app: "App", api_key: str, host: str, port: int) -> None:
         uvicorn = import_extra("uvicorn", "serve", "serve()")
         try:
             self._socket = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -88,7 +91,7 @@ def serve(
     import_extra("starlette", "serve", "serve()")
     from hf_ext.server.app import App
 
-    reader, key = Reader(model, tokenizer, options), api_key or f"sk-{secrets.token_urlsafe(32)}"
+    reader, key = BodyReader(model, tokenizer, options), api_key or f"sk-{secrets.token_urlsafe(32)}"
     name = PurePath(model.name_or_path or model.config.model_type)
     shown = name.name if name.is_absolute() else name.as_posix()  # clients need not learn of this machine's folders
     return Server(App(reader, shown, key, DeviceMode.current(input_device(model))), key, host, port)
