@@ -16,6 +16,7 @@ from hf_ext.tokens import Scanner, Vocabulary
 from hf_ext.tools.dialect import Dialect, dialect_after
 from hf_ext.tools.grammars import tool_grammar
 from hf_ext.tools.toolbox import Toolbox
+from hf_ext.wording import Term, Wording, option
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,11 @@ class Budget:
 
     def check_room(self, limit: int) -> None:
         if limit <= self.tokens:
-            warnings.warn(
+            problem = (
                 f"The thinking budget of {self.tokens} tokens leaves no room for an answer within the length limit of "
-                f"{limit}. Raise max_new_tokens, or lower the budget.",
-                stacklevel=2,
+                f"{limit}. "
             )
+            warnings.warn(Wording(problem, "Raise ", option("max_new_tokens"), ", or lower the budget."), stacklevel=2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +54,12 @@ class Controls:
 
     def __post_init__(self) -> None:
         if self.budget is not None and not self.reasoning:
-            raise ValueError(
-                "A thinking budget needs a reasoning format, and none is known for this tokenizer. "
-                'Pass reasoning= a preset such as "think", or a ReasoningFormat.'
+            problem = "A thinking budget needs a reasoning format, and none is known for this tokenizer. "
+            advice = Term(
+                'Pass reasoning= a preset such as "think", or a ReasoningFormat.',
+                "Pass --reasoning with a preset, such as think.",
             )
+            raise ValueError(Wording(problem, advice))
         if self.budget is not None:
             lead_in = self.budget.lead_in.encode()
             if self.vocabulary.join(self.vocabulary.encode(lead_in, self.vocabulary.special)) != lead_in:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from hf_ext.reasoning.formats import PRESETS, preset
 from hf_ext.reasoning.machine import Machine, Markers, Section, markers_of
 from hf_ext.tools.format import ToolFormat, fixed_texts
+from hf_ext.wording import Term, Wording
 
 _CHANNEL_FORMATS = [name for name, fields in PRESETS.items() if "routes" in fields]
 
@@ -40,8 +41,9 @@ def dialect_after(format_: ToolFormat, machine: Machine | None, prompt: bytes) -
     """`machine` is the reasoning machine as `prompt` leaves it."""
     if machine is None or not _is_message(format_, machine.markers):
         if names := [name for name in _CHANNEL_FORMATS if _is_message(format_, markers_of(preset(name)))]:
-            choices = " or ".join(f'reasoning="{name}"' for name in names)
-            raise ValueError(f"These tool calls are read from the model's channels. Pass {choices}.")
+            keywords = " or ".join(f'reasoning="{name}"' for name in names)
+            choices = Term(keywords, " or ".join(f"--reasoning {name}" for name in names))
+            raise ValueError(Wording("These tool calls are read from the model's channels. Pass ", choices, "."))
         return Dialect(format_)
     markers = machine.markers
     if machine.section is Section.RAW or (machine.between_messages and machine.held.strip()):

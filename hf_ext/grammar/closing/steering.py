@@ -10,6 +10,7 @@ from hf_ext.grammar.closing.narrowing import too_costly
 from hf_ext.grammar.closing.plan import Plan, Planner
 from hf_ext.grammar.closing.search import TAIL
 from hf_ext.grammar.state import EosMasks, GrammarState, get_bit, set_bit
+from hf_ext.wording import Wording, option
 
 _RETRY = 32  # tokens between searches while no ending fits
 
@@ -34,14 +35,24 @@ class Steering:
         self._adopt(plan)
         if plan is None:
             warnings.warn(
-                "close_at_limit found no text that completes this grammar, so the output may be cut off at the limit. "
-                "Simplify the grammar's patterns, or raise max_new_tokens.",
+                Wording(
+                    option("close_at_limit"),
+                    " found no text that completes this grammar, so the output may be cut off at the limit. "
+                    "Simplify the grammar's patterns, or raise ",
+                    option("max_new_tokens"),
+                    ".",
+                ),
                 stacklevel=2,
             )
         elif len(plan) > limit:
             warnings.warn(
-                f"close_at_limit cannot end this output validly: the shortest ending found needs {len(plan) + 1} "
-                f"tokens, EOS included, and the limit leaves {limit}. Raise max_new_tokens.",
+                Wording(
+                    option("close_at_limit"),
+                    f" cannot end this output validly: the shortest ending found needs {len(plan) + 1} "
+                    f"tokens, EOS included, and the limit leaves {limit}. Raise ",
+                    option("max_new_tokens"),
+                    ".",
+                ),
                 stacklevel=2,
             )
 

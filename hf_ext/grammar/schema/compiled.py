@@ -18,6 +18,7 @@ from hf_ext.grammar.schema.quoting import QuoteTerminal, no_span_error, unquotab
 from hf_ext.grammar.schema.slips import read_as_meant
 from hf_ext.grammar.schema.translate import translate
 from hf_ext.grammar.style import Style
+from hf_ext.wording import Term, Wording
 
 MAX_DEPTH = 128
 MAX_SIZE = 8_000_000  # characters, with 8 for each value besides its text
@@ -110,8 +111,11 @@ def _from_text(text: str, style: Style, strict: bool) -> CompiledSchema:
     if strict and reasons:
         listed = "; ".join(f"{where[:300]}, because {reason}" for where, reason in list(reasons.items())[:10])
         raise GrammarError(
-            f"The grammar cannot enforce {listed}. Change the schema, or use Grammar.json(..., strict=False): "
-            "it skips what it cannot enforce, and the output is still validated against the whole schema."
+            Wording(
+                f"The grammar cannot enforce {listed}. Change the schema, or use ",
+                Term("Grammar.json(..., strict=False)", "--no-strict"),
+                ": it skips what it cannot enforce, and the output is still validated against the whole schema.",
+            )
         )
     # Checking costs more than everything above. Patterns have had theirs, so only size, llguidance's own
     # multiples and a surrogate without its pair can still fail.

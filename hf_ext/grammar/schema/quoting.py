@@ -20,6 +20,7 @@ from hf_ext.grammar.tree import Both, Directive, Node, Regex, Slot
 from hf_ext.sources import Source
 from hf_ext.sources.numerals import find_numerals
 from hf_ext.sources.words import chunks
+from hf_ext.wording import Term, Wording
 
 MAX_SOURCE = 500_000  # characters
 
@@ -102,8 +103,10 @@ def check_source(source: object) -> str:
         raise TypeError(f"The source of quotes must be a string, got {type(source).__name__}.")
     if not source:
         raise GrammarError(
-            "There is nothing to quote: the source is empty. It is the last user message or the raw prompt, "
-            "unless Grammar.json(..., source=) gives one."
+            Wording(
+                "There is nothing to quote: the source is empty. It is the last user message or the raw prompt, ",
+                Term("unless Grammar.json(..., source=) gives one.", "unless --quote-column gives one."),
+            )
         )
     if len(source) > MAX_SOURCE:
         raise GrammarError(f"The source of quotes is longer than the limit of {MAX_SOURCE:,} characters. Split it.")
