@@ -7,9 +7,8 @@ characters long, so masks stay fast.
 """
 
 import itertools
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from hf_ext.grammar import tree
@@ -49,8 +48,8 @@ class Lexer:
         waived: Whether a greedy terminal ever keeps a character that could have begun the next.
     """
 
-    def __init__(self, rules: Rules, terminals: Terminals, most_cut: float = math.inf) -> None:
-        """Raises `TooComplex` if more than `most_cut` starts need cuts."""
+    def __init__(self, rules: Rules, terminals: Terminals, is_useless: Callable[["Lexer"], bool]) -> None:
+        """Raises `TooComplex` as soon as the cuts so far make it useless, since later rounds only add more."""
         self._rules, self._terminals, self._counter = rules, terminals, terminals.counter
         neighbours = Neighbours(rules)
         self._starts: list[Start] = []
@@ -84,12 +83,12 @@ class Lexer:
             self._stops[leaf] = {state: terminals.alphabet.by_first_byte(mask) for state, mask in ends.items() if mask}
         self.unsuited: dict[Node, None] = {}
         while self._extend() and not self.unsuited:
-            if len(self._pieces) > most_cut:
+            if is_useless(self):
                 raise TooComplex
 
     @property
-    def cuts_any(self) -> bool:
-        return any(self._rivals)
+    def cut_starts(self) -> int:
+        return len(self._pieces)
 
     @property
     def ends_at_every_letter(self) -> bool:
@@ -281,9 +280,9 @@ class Lexer:
         return graph
 
 
-def settled(rules: Rules, terminals: Terminals, most_cut: float = math.inf) -> Lexer:
+def settled(rules: Rules, terminals: Terminals, is_useless: Callable[[Lexer], bool] = lambda lexer: False) -> Lexer:
     """A lexer for the rules. A terminal that cannot be cut is taken apart, and the parser counts its repeats."""
-    while (lexer := Lexer(rules, terminals, most_cut)).unsuited:
+    while (lexer := Lexer(rules, terminals, is_useless)).unsuited:
         if any(
             isinstance(node, Ignored) and lexer.unsuited.keys() & node.ignored
             for node in tree.walk(rules["start"], parts=tree.through(rules))

@@ -24,6 +24,7 @@ from hf_ext.grammar.notations.terminals import Terminals
 from hf_ext.grammar.tree import Controlled, Name, Native, Node, Regex, Rules, Terminal, Token
 
 _MAX_CUT_STARTS = 12
+_MAX_CUT_STRETCHES = 48
 
 
 @contextlib.contextmanager
@@ -117,9 +118,16 @@ def _without_greed(rules: Rules) -> Compiled:
     if lexer.ends_at_every_letter:
         with contextlib.suppress(TooComplex):
             fused = regular.with_largest_terminals(rules, across_rules=True)
-            if not (other := settled(fused, Terminals(_leaves(fused)))).ends_at_every_letter:
+            terminals = Terminals(_leaves(fused))
+            other = settled(fused, terminals, _is_no_faster)
+            if not _is_no_faster(other):
                 return _compiled(*other.rules())
     return _from_lexer(lexer)
+
+
+def _is_no_faster(lexer: Lexer) -> bool:
+    """Whether larger terminals are cut so often that masks would gain nothing on single characters."""
+    return lexer.cut_starts > _MAX_CUT_STRETCHES or lexer.ends_at_every_letter
 
 
 def _affordable_lexer(rules: Rules, ignored: tuple[Terminal, ...], terminals: Terminals) -> Lexer:
@@ -134,7 +142,7 @@ def _affordable_lexer(rules: Rules, ignored: tuple[Terminal, ...], terminals: Te
         terminals.spaced_before = union(map(first, ignored)) & ~spaces
         for terminals.spaced_words in (0, words):
             with contextlib.suppress(TooComplex):
-                return settled(rules, terminals, _MAX_CUT_STARTS)
+                return settled(rules, terminals, lambda lexer: lexer.cut_starts > _MAX_CUT_STARTS)
         terminals.spaced_before = terminals.alphabet.everything & ~spaces
     return settled(rules, terminals)
 
@@ -157,7 +165,7 @@ def _with_greed(rules: Rules, grammar: Linked) -> Compiled:
             greed.refuse_if_endless(swallow, terminals)
         return _compiled(rebuild_rules(rules, greed.filled))
     if (
-        (lexer.cuts_any or lexer.ends_at_every_letter)
+        (lexer.cut_starts or lexer.ends_at_every_letter)
         and not lexer.waived
         and not grammar.ignored
         and all(leaf in terminals.automata for leaf in leaves)
