@@ -14,7 +14,7 @@ import json
 import random
 import statistics
 import time
-from collections import Counter
+from collections import Counter, deque
 from functools import partial
 from pathlib import Path
 
@@ -40,7 +40,9 @@ class Ours:
         self.vocabulary, self.key_order = vocabulary_of(self.tokenizer), key_order
         self.ends = EosMasks(self.vocabulary, len(tokenizer), [tokenizer.eos_token_id], ())
         self.mask = np.empty(self.ends.words, np.int32)
-        self.build({})  # builds the tokenizer's tables
+        # Like the peers' tables, ours are built once for a tokenizer, before anything is timed.
+        self.build({"items": {"pattern": "^(a|b)$"}, "uniqueItems": True})
+        self.time_masks(self.vocabulary.encode(b'["a", "b"]'))
 
     def build(self, schema):
         self.grammar = Grammar.json(schema, key_order=self.key_order)
@@ -162,13 +164,15 @@ def coverage(rows, engines, tokenizer):
 
 def mask_times(rows, engines, tokenizer):
     """A mask and then the token, for each token of each valid instance, on the schemas that every engine passes."""
-    seconds, count, schemas = Counter(), 0, 0
+    seconds, count, schemas = Counter(dict.fromkeys(engines, 0.0)), 0, 0
+    order = deque(engines)
     for row in rows:
         if all(judge(engine, row, tokenizer)[0] == "passed" for engine in engines.values()):
             schemas += 1
             for tokens in instances(row, True, tokenizer):
                 count += len(tokens)
-                seconds.update({name: engine.time_masks(tokens) for name, engine in engines.items()})
+                order.rotate()  # whichever engine goes first finds the processor's caches cold
+                seconds.update({name: engines[name].time_masks(tokens) for name in order})
     peers = [name for name in engines if name.startswith("llguidance")]
     print(f"{schemas} schemas, {count} tokens\n\n| Engine | mean | {' | '.join(f'to {peer}' for peer in peers)} |")
     print("|---" * (2 + len(peers)) + "|")

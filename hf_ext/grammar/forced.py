@@ -18,6 +18,9 @@ class Forced(NamedTuple):
     markers: list[int]  # those that may come next, although llguidance's mask leaves them out
 
 
+_NOTHING_FORCED = Forced([], [])
+
+
 def _markers_by_prefix(vocabulary: Vocabulary) -> dict[bytes, list[int]]:
     """The added tokens that are text to a grammar, under each of their proper prefixes."""
     markers = defaultdict(list)
@@ -28,8 +31,9 @@ def _markers_by_prefix(vocabulary: Vocabulary) -> dict[bytes, list[int]]:
 
 
 def forced_tokens(matcher: Matcher, vocabulary: Vocabulary) -> Forced:
-    tokens = matcher.compute_ff_tokens()
-    if not tokens or not (by_prefix := vocabulary.derived(_markers_by_prefix)):
+    if not (tokens := matcher.compute_ff_tokens()):
+        return _NOTHING_FORCED
+    if not (by_prefix := vocabulary.derived(_markers_by_prefix)):
         return Forced(tokens, [])
     text = vocabulary.join(tokens)
     for start in range(max(0, len(text) - vocabulary.derived(_longest_prefix)), len(text)):

@@ -126,7 +126,9 @@ class _Writer:
                     (key, value if isinstance(value, str) else self._terminal(value)) for key, value in node.attributes
                 )
                 attributes = ", ".join(f"{key}={value}" if value else key for key, value in pairs)
-                return self._define("c", self._regular[node.body], f"[{attributes}]")
+                is_native = isinstance(node.body, tree.Directive | tree.Embedded)
+                body = self._regular[node.body] if is_native else self._terminal(node.body)
+                return self._define("c", body, f"[{attributes}]")
         assert node is tree.NOTHING
         return _class(())
 

@@ -10,6 +10,7 @@ from hf_ext.grammar.tree import Name
 # No model writes this. The tracker passes it to the parser after an item that repeats an earlier one, and only arrays
 # without `uniqueItems` take it. So where a schema offers both kinds, a repeat rules out just the right branches.
 REPEAT_MARK = "\x1f"
+OTHER_KEY = "other_key"  # llguidance captures each undeclared key under this name, which is what wakes the tracker
 
 
 @dataclass
@@ -28,6 +29,11 @@ class ObjectRecord:
     @property
     def needs_tracking(self) -> bool:
         return bool(self.others or self.forgotten)
+
+    @property
+    def has_scarce_keys(self) -> bool:
+        """Whether the earlier keys can use up every way to finish the next."""
+        return bool(self.forgotten or (self.others and not self.takes_any_key))
 
 
 @dataclass
@@ -48,6 +54,15 @@ class Places:
     records: Mapping[Name, list[Record]]
     start: Name
     has_marks: bool  # whether some array takes `REPEAT_MARK`
+
+    @property
+    def only_other_keys(self) -> bool:
+        """Whether nothing can go wrong until an undeclared key has been written."""
+        return not any(
+            record.has_scarce_keys if isinstance(record, ObjectRecord) else record.needs_tracking
+            for own in self.records.values()
+            for record in own
+        )
 
 
 def places_to_track(records: Mapping[Name, list[Record]], start: Name, has_marks: bool) -> Places | None:

@@ -4,7 +4,7 @@ import copy
 import ctypes
 import functools
 from collections.abc import Callable, Collection
-from typing import Self
+from typing import NoReturn, Self
 
 import numpy as np
 
@@ -17,16 +17,17 @@ from hf_ext.reasoning.machine import Machine, Mode, content_of
 from hf_ext.tokens import Vocabulary
 
 _KEPT_MASKS = 64
+_BITS = [*(1 << bit for bit in range(31)), -(1 << 31)]  # as int32, whose last bit is its sign
 
 
 def set_bit(mask: np.ndarray, token: int, value: bool = True) -> None:
     """Change one token's bit in an int32 mask."""
-    view = mask.data.cast("B")
-    view[token >> 3] = view[token >> 3] & (255 ^ 1 << (token & 7)) | bool(value) << (token & 7)
+    word, bit = mask.item(token >> 5), _BITS[token & 31]
+    mask[token >> 5] = word | bit if value else word & ~bit
 
 
 def get_bit(mask: np.ndarray, token: int) -> bool:
-    return bool(int(mask[token >> 5]) >> (token & 31) & 1)
+    return bool(mask.item(token >> 5) >> (token & 31) & 1)
 
 
 class Constraint:
@@ -145,7 +146,8 @@ class GrammarState:
             self._forced = self._forced[1:] if self._forced[0] == token else []
         taken = bool(content) and content == piece and self.matcher.try_consume_tokens([token]) == 1
         if not taken and (plain or not consume(self.matcher, self.vocabulary, content)):
-            _check(self.matcher)
+            if self.matcher.is_error():
+                _give_up(self.matcher)
             self.bound, self.forbidden = False, token
 
     def _fits_without_space(self, token: int) -> bool:
@@ -210,16 +212,16 @@ class GrammarState:
 
         The bits past the vocabulary are still to be cleared.
         """
-        bits = mask.data.cast("B")
         engine = matcher.engine if isinstance(matcher, TrackedMatcher) else matcher
         # This finds the address in a fraction of the time of `mask.ctypes`.
-        engine.unsafe_compute_mask_ptr(ctypes.addressof(ctypes.c_char.from_buffer(bits)), 4 * self.constraint.words)
-        _check(engine)
+        engine.unsafe_compute_mask_ptr(ctypes.addressof(ctypes.c_char.from_buffer(mask)), 4 * self.constraint.words)
+        if engine.is_error():
+            _give_up(engine)
         if isinstance(matcher, TrackedMatcher):
-            matcher.narrow(bits)
+            matcher.narrow(mask)
         for token in also:
             set_bit(mask, token)
-        return get_bit(mask, len(self.vocabulary))
+        return get_bit(mask, len(self.vocabulary.pieces))
 
     def _fill_near_markers(self, machine: Machine, mask: np.ndarray) -> bool:
         """Most tokens would resolve the held bytes as plain text. The few that would not are tried one by one."""
@@ -294,8 +296,7 @@ def consume(matcher: Matcher, vocabulary: Vocabulary, data: bytes) -> bool:
     return vocabulary.join(tokens) == data and matcher.try_consume_tokens(tokens) == len(tokens)
 
 
-def _check(matcher: Matcher) -> None:
-    if matcher.is_error():
-        matchers.raise_if_interrupted(matcher.get_error())
-        reason = matcher.get_error().partition("\n")[0]
-        raise GrammarError(f"The grammar engine gave up during generation: {reason}. Simplify the grammar.")
+def _give_up(matcher: Matcher) -> NoReturn:
+    matchers.raise_if_interrupted(matcher.get_error())
+    reason = matcher.get_error().partition("\n")[0]
+    raise GrammarError(f"The grammar engine gave up during generation: {reason}. Simplify the grammar.")

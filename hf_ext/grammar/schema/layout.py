@@ -1,11 +1,13 @@
 """The text around the members of an object."""
 
+import json
 from collections.abc import Sequence
 
+from hf_ext.grammar.places import OTHER_KEY
 from hf_ext.grammar.schema.builder import Builder, Option, either
 from hf_ext.grammar.schema.shapes import Claims, Shape
 from hf_ext.grammar.style import spellings
-from hf_ext.grammar.tree import Terminal
+from hf_ext.grammar.tree import Controlled, Terminal
 
 
 class Layout:
@@ -26,4 +28,5 @@ class Layout:
 
     def other_member(self, keys: Terminal, value: Claims) -> Option:
         """A member whose key matches the terminal `keys`."""
-        return [keys, self.builder.marks[":"], self.builder.value(value)]
+        captured = Controlled(keys.body, (("capture", json.dumps(OTHER_KEY)),))
+        return [captured, self.builder.marks[":"], self.builder.value(value)]

@@ -29,7 +29,7 @@ class Lookahead:
     def __init__(
         self, engine: LLMatcher, cursor: Cursor, byte_tokens: Mapping[int, int], has_marks: bool, hints: list[bytes]
     ) -> None:
-        self._engine, self.cursor, self._byte_tokens, self.has_marks = engine, cursor, byte_tokens, has_marks
+        self._engine, self.cursor, self._byte_tokens, self._has_marks = engine, cursor, byte_tokens, has_marks
         self._hints = hints
 
     def spell(self, data: bytes) -> list[int]:
@@ -39,7 +39,7 @@ class Lookahead:
         """The cursor after `data`, and `data` as the engine is told it: with a mark after each repeated item."""
         repeats: list[int] = []
         after = advance(cursor, data, repeats)
-        if MARK in data if self.has_marks else repeats:
+        if MARK in data if self._has_marks else repeats:
             return None, data
         for end in reversed(repeats):
             data = data[:end] + MARK + data[end:]

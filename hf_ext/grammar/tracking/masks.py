@@ -38,6 +38,7 @@ class TokenTables:
 
     Attributes:
         openers: The tokens that can open an array or object and get past its first comma.
+        quoted_openers: Those of them that hold a quotation mark.
         finishers: The tokens that can hold a comma and then a whole string.
         commas: The tokens that hold a comma.
         not_text: The tokens that hold a quotation mark, a backslash or the mark of a repeat.
@@ -54,8 +55,9 @@ class TokenTables:
         self.not_text = {*self.quoting.tokens, *self.marks, *vocabulary.containing(b"\\")}
         self.commas = [token for token, piece in pieces.items() if b"," in piece]
         self.openers = [token for token in self.commas if _OPENS_THEN_SEPARATES.search(pieces[token])]
-        self._quoted_openers = [token for token in self.openers if b'"' in pieces[token]]
+        self.quoted_openers = [token for token in self.openers if b'"' in pieces[token]]
         self.finishers = [token for token in self.commas if _SEPARATES_THEN_FINISHES.search(pieces[token])]
+        self._quoted_finishers = [token for token in self.finishers if b'"' in pieces[token]]
         self._after_closer: dict[bytes, list[list[int]]] = {}
 
     @functools.cached_property
@@ -64,9 +66,11 @@ class TokenTables:
 
     def crossing(self, cursor: Cursor, bits: memoryview) -> list[int]:
         """The tokens of the mask `bits` that might reach a repeat in a later key or item than the one under way."""
-        tokens = self._quoted_openers if cursor.closer == b'"' else self.openers
-        tokens = tokens + self.finishers if cursor.risk else tokens
-        return [token for token in tokens if bits[token >> 3] >> (token & 7) & 1]
+        if cursor.closer == b'"':  # any other token stays inside the string
+            tokens = self.quoted_openers + self._quoted_finishers if cursor.risk else self.quoted_openers
+        else:
+            tokens = self.openers + self.finishers if cursor.risk else self.openers
+        return tokens and [token for token in tokens if bits[token >> 3] >> (token & 7) & 1]
 
     def commas_after(self, closer: bytes) -> list[list[int]]:
         """The tokens that can end a string and then hold a comma, grouped by what follows the string."""
@@ -88,7 +92,7 @@ def banned_tokens(lookahead: Lookahead, tables: TokenTables, bits: memoryview) -
         return (token for token in tokens if bits[token >> 3] >> (token & 7) & 1)
 
     cursor = lookahead.cursor
-    banned = list(tables.marks) if lookahead.has_marks else []
+    banned: list[int] = []
     judged: set[int] = set()
     if cursor.contested:
         # Unless there are dead ends, only a token that closes the string can be at fault.

@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 
 from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.matchers import new_matcher
-from hf_ext.grammar.places import CallSyntax
+from hf_ext.grammar.places import OTHER_KEY, CallSyntax
 from hf_ext.grammar.style import Style
 from hf_ext.grammar.tracking.calls import reply_cursor
 from hf_ext.grammar.tracking.cursors import Cursor, Risk, Syntax, ValueStart, WholeOutput, advance
@@ -20,18 +20,38 @@ _HEAD = 24  # tokens
 
 
 class TrackedMatcher:
-    """Has those methods of `LLMatcher` that states and steering use."""
+    """Has those methods of `LLMatcher` that states and steering use.
 
-    __slots__ = ("_cursor", "_has_marks", "_hints", "_tables", "engine")
+    Most schemas leave their objects open, and most answers add no key to them. So a matcher that `is_asleep` only
+    collects the text, until the engine reports an undeclared key or someone asks about more than one token.
+    """
+
+    __slots__ = ("_has_marks", "_hints", "_is_asleep", "_read", "_tables", "_unread", "engine")
 
     def __init__(
-        self, engine: LLMatcher, cursor: Cursor, tables: TokenTables, has_marks: bool, hints: list[bytes]
+        self,
+        engine: LLMatcher,
+        cursor: Cursor,
+        tables: TokenTables,
+        has_marks: bool,
+        hints: list[bytes],
+        is_asleep: bool,
     ) -> None:
-        self.engine, self._cursor, self._tables = engine, cursor, tables
-        self._has_marks, self._hints = has_marks, hints
+        self.engine, self._tables, self._has_marks, self._hints = engine, tables, has_marks, hints
+        self._is_asleep, self._read = is_asleep, cursor
+        self._unread: list[int] = []  # the tokens after those that `_read` has seen
+
+    @property
+    def _cursor(self) -> Cursor:
+        if self._unread:
+            cursor = advance(self._read, self._tables.vocabulary.join(self._unread), [])
+            assert cursor is not None
+            self._read, self._unread = cursor, []
+        return self._read
 
     def deep_copy(self) -> "TrackedMatcher":
-        return TrackedMatcher(self.engine.deep_copy(), self._cursor, self._tables, self._has_marks, self._hints)
+        engine = self.engine.deep_copy()
+        return TrackedMatcher(engine, self._cursor, self._tables, self._has_marks, self._hints, self._is_asleep)
 
     def is_accepting(self) -> bool:
         return self.engine.is_accepting()
@@ -50,15 +70,19 @@ class TrackedMatcher:
 
     def compute_logit_bias(self) -> bytes:
         mask = np.frombuffer(self.engine.compute_bitmask(), np.int32).copy()
-        self.narrow(mask.data.cast("B"))
+        self.narrow(mask)
         return np.unpackbits(mask.view(np.uint8), bitorder="little").tobytes()
 
-    def narrow(self, bits: memoryview) -> None:
+    def narrow(self, mask: np.ndarray) -> None:
         """In the engine's mask, clear the tokens that would make a repeat, or leave no way to avoid one."""
-        cursor, tables = self._cursor, self._tables
-        if cursor.contested or cursor.risk is Risk.DEAD_END or self._has_marks or tables.crossing(cursor, bits):
-            for token in banned_tokens(self._lookahead(), tables, bits):
-                bits[token >> 3] &= 255 ^ 1 << (token & 7)
+        if self._is_asleep:
+            return
+        cursor, tables, bits = self._cursor, self._tables, mask.data.cast("B")
+        banned = tables.marks if self._has_marks else []
+        if cursor.contested or cursor.risk is Risk.DEAD_END or tables.crossing(cursor, bits):
+            banned = banned + banned_tokens(self._lookahead(), tables, bits)
+        for token in banned:
+            bits[token >> 3] &= 255 ^ 1 << (token & 7)
 
     def validate_tokens(self, tokens: list[int]) -> int:
         # The engine would read a long text to its end, past a repeat that is usually near its start.
@@ -67,12 +91,17 @@ class TrackedMatcher:
         return self._fit(tokens[: self.engine.validate_tokens(tokens)])[0]
 
     def try_consume_tokens(self, tokens: list[int]) -> int:
-        if len(tokens) == 1 and (cursor := self._after_token(tokens[0])):
+        if len(tokens) == 1 and self._is_asleep:
             if taken := self.engine.try_consume_tokens(tokens):
-                self._cursor = cursor
-            return taken
-        taken, self._cursor, spelled = self._fit(tokens[: self.engine.validate_tokens(tokens)])
-        self.engine.try_consume_tokens(spelled)
+                self._unread += tokens
+        elif len(tokens) == 1 and (cursor := self._after_token(tokens[0])):
+            if taken := self.engine.try_consume_tokens(tokens):
+                self._read = cursor
+        else:
+            taken, self._read, spelled = self._fit(tokens[: self.engine.validate_tokens(tokens)])
+            self.engine.try_consume_tokens(spelled)
+        if self._is_asleep and self.engine.get_capture(OTHER_KEY) is not None:
+            self._is_asleep = False
         return taken
 
     def way_out(self, *, only_scalars: bool) -> bytes:
@@ -127,8 +156,10 @@ def start_matcher(grammar: Compiled, vocabulary: Vocabulary) -> Matcher:
     engine, tracked = new_matcher(vocabulary, grammar), grammar.tracked
     if tracked is None:
         return engine
+    tables = vocabulary.derived(TokenTables)
     if isinstance(tracked, CallSyntax):
-        cursor = reply_cursor(tracked, grammar.source)
+        cursor, is_asleep = reply_cursor(tracked, grammar.source), False
     else:
         cursor = ValueStart(Syntax(Style()), WholeOutput(), root_position([tracked], grammar.source))
-    return TrackedMatcher(engine, cursor, vocabulary.derived(TokenTables), tracked.has_marks, [])
+        is_asleep = tracked.only_other_keys and not tables.quoted_openers  # one such token could write a key twice
+    return TrackedMatcher(engine, cursor, tables, tracked.has_marks, [], is_asleep)

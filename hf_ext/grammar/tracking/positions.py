@@ -45,7 +45,7 @@ class Position:
         self._arrays = arrays = [record for record in records if isinstance(record, ArrayRecord)]
         self.unique = any(array.needs_tracking for array in arrays)
         self.scarce_items = any(array.needs_tracking and not array.takes_any_string for array in arrays)
-        self.scarce_keys = any(each.forgotten or (each.others and not each.takes_any_key) for each in objects)
+        self.scarce_keys = any(record.has_scarce_keys for record in objects)
         self._named = {key.encode(errors="surrogatepass"): key for each in objects for key in each.named}
         self._members: dict[str | None, tuple[Position, bool]] = {}
 
