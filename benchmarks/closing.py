@@ -124,7 +124,8 @@ def valid_rates(path, tokenizer, seed, key_order):
         if size is None:
             print(f"{row['id']}: no valid instance is known, which counts as a failure")
             continue
-        for steer in (True, False):
+        # Whichever goes first builds the matcher and warms its lexer, so they take turns.
+        for steer in (True, False) if sources.total() % 2 else (False, True):
             start = time.process_time()
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")

@@ -1,5 +1,6 @@
 """What a grammar leaves to `tracking`: where in a value a key or an item could repeat, and where values begin."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -108,6 +109,6 @@ class CallSyntax:
         of_tools = [places for _, own in self.heads for places in own]
         return [*of_tools, self.answer] if self.answer else of_tools
 
-    @property
+    @functools.cached_property
     def has_marks(self) -> bool:
         return any(places.has_marks for places in self.places)

@@ -119,6 +119,11 @@ class GrammarState:
         self.bound = True
         self.forbidden: int | None = None
 
+    @property
+    def in_answer(self) -> bool:
+        """Whether every further byte goes straight to the matcher."""
+        return self.machine is None or self.machine.plain
+
     def copy(self) -> Self:
         clone = copy.copy(self)
         clone.matcher, clone.machine = self.matcher.deep_copy(), self.machine and self.machine.copy()
@@ -157,7 +162,7 @@ class GrammarState:
         return piece.startswith(b" ") and self._accepts(piece[1:])
 
     def may_force(self) -> bool:
-        if not self.bound or self._forced or (self.machine is not None and not self.machine.plain):
+        if not self.bound or self._forced or not self.in_answer:
             return True
         return self.matcher.is_accepting() or bool(self.matcher.compute_ff_bytes())
 

@@ -12,6 +12,7 @@ from hf_ext.grammar.closing.plan import Plan, Planner
 from hf_ext.grammar.closing.preface import outside_answer
 from hf_ext.grammar.closing.spelling import WIDE
 from hf_ext.grammar.state import GrammarState
+from hf_ext.grammar.tracking import TrackedMatcher
 
 _FEW = 96  # so many tokens are each tried
 _MAX_TRIALS = 384
@@ -26,6 +27,9 @@ _LETTERS = bytes(byte for byte in range(WIDE) if chr(byte).isalnum())
 _WIDE_BYTES = bytes(range(WIDE, 256))
 
 
+Trials = dict[int, Plan | None]  # the plan after each token that was tried, if one was found
+
+
 class _Text(NamedTuple):
     """How ordinary text bears on the ending."""
 
@@ -36,9 +40,12 @@ class _Text(NamedTuple):
 
 
 def too_costly(
-    planner: Planner, state: GrammarState, tail: bytes, plan: Plan, allowed: np.ndarray, room: int
+    planner: Planner, state: GrammarState, tail: bytes, plan: Plan, allowed: np.ndarray, room: int, trials: Trials
 ) -> np.ndarray:
-    """Flag the `allowed` tokens after which no ending of at most `room` tokens is known."""
+    """Flag the `allowed` tokens after which no ending of at most `room` tokens is known.
+
+    `trials` has the outcomes of earlier steps under the same plan, and is given this step's.
+    """
     spelling = planner.spelling
     costly = np.zeros_like(allowed)
     spare = room - len(plan)
@@ -69,7 +76,9 @@ def too_costly(
         if index >= _MAX_TRIALS or work <= 0:
             untried[kind] = True
             continue
-        after, work = planner.after(state, tail, plan, kind[0], room, work)
+        if kind[0] not in trials or not _still_holds(trials[kind[0]], state, kind[0]):
+            trials[kind[0]], work = planner.after(state, tail, plan, kind[0], room, work)
+        after = trials[kind[0]]
         if after is None or len(after) > room:
             costly[kind] = True
             piece = planner.vocabulary[kind[0]]
@@ -77,6 +86,11 @@ def too_costly(
     if untried.any():
         costly |= untried & (refused_bytes[spelling.first_bytes] | (spare < _UNTRIED_MARGIN))
     return costly
+
+
+def _still_holds(after: Plan | None, state: GrammarState, token: int) -> bool:
+    """Where no ending was found, none is now: the room has only shrunk."""
+    return state.in_answer and (after is None or after.ends(state, [token]))
 
 
 def _text(planner: Planner, state: GrammarState, tail: bytes, plan: Plan, allowed: np.ndarray, room: int) -> _Text:
@@ -106,7 +120,11 @@ def _text(planner: Planner, state: GrammarState, tail: bytes, plan: Plan, allowe
 
 def _harmless(planner: Planner, state: GrammarState, plan: Plan) -> tuple[list[bool], list[bool]]:
     """For each character, whether the plan's beginning can follow it; and whether it can, less its first byte."""
-    finely, validate = planner.spelling.finely, state.matcher.validate_tokens
+    finely, matcher = planner.spelling.finely, state.matcher
+    # The plan has passed the tracker already, and more of such a string changes nothing for that.
+    validate = (
+        matcher.engine if isinstance(matcher, TrackedMatcher) and matcher.ignores_text else matcher
+    ).validate_tokens
     answer = [*plan.answer, len(planner.vocabulary)]
     horizon = _HORIZON + (len(plan.answer) <= _HORIZON)
     # A letter may turn a required key into another, and where keys come in any order that shows only at the end.

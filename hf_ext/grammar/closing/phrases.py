@@ -47,6 +47,7 @@ class Phrases:
         all: Each phrase's known beginning, sorted, and the whole length of each.
         closing: Those that close more brackets than they open, which is a surer sign of progress than shortness.
         members: The required members of objects whose keys come in any order, each with its comma.
+        shortest: The shortest of those beginnings.
         longest: The samples that commit an output to most.
         words: Literals that could end free text by themselves. JSON's keys and punctuation need a quote first.
     """
@@ -58,6 +59,7 @@ class Phrases:
         # A numeric range is thousands of long runs of digits, which cost more to try than they help.
         self.all = _index([s for s in found if not _LONG_NUMBER.fullmatch(s.text)])
         self.closing = _index([s for s in found if s.depth < 0 and (s.whole or len(s.text) > 3)])
+        self.shortest = heapq.nsmallest(64, self.all[0], key=len)
         self.longest = heapq.nlargest(32, found)
         self.words = list(dict.fromkeys(self.words))[:_MAX_WORDS]
 

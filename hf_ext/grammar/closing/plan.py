@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hf_ext.grammar.closing.derivation import derivations_of
@@ -37,6 +38,11 @@ class Plan:
         """The plan once its first token is written."""
         return Plan(self.vocabulary, self.preface[1:], self.answer if self.preface else self.answer[1:])
 
+    def ends(self, state: GrammarState, before: Sequence[int] = ()) -> bool:
+        """Whether `before` and then this plan complete an output that is in its answer."""
+        tokens = [*before, *self.answer, len(self.vocabulary)]
+        return not self.preface and state.matcher.validate_tokens(tokens) == len(tokens)
+
     @functools.cached_property
     def endings(self) -> list[list[int]]:
         """The answer less its first few bytes, shortest first, each with the matcher's EOS. One usually still fits."""
@@ -45,7 +51,7 @@ class Plan:
             piece, rest = vocabulary[token], [*self.answer[index + 1 :], len(vocabulary)]
             endings.append([token, *rest])
             for cut in range(1, len(piece)):
-                if vocabulary.join(head := vocabulary.spell(piece[cut:])) == piece[cut:]:
+                if vocabulary.join(head := vocabulary.derived(Spelling).spell(piece[cut:])) == piece[cut:]:
                     endings.append(head + rest)
             if len(endings) >= _REUSED_BYTES:
                 break

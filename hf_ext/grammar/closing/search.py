@@ -1,6 +1,5 @@
 """Find a short text that takes a matcher to its end, by trying phrases on it."""
 
-import heapq
 import random
 import time
 from bisect import bisect_left
@@ -14,13 +13,12 @@ from hf_ext.grammar.closing.outline import FILLERS, ONLY_IN_TEXT
 from hf_ext.grammar.closing.phrases import Phrases
 from hf_ext.grammar.closing.spelling import Spelling
 from hf_ext.grammar.matchers import raise_if_interrupted
-from hf_ext.grammar.tracking import Matcher, TrackedMatcher
+from hf_ext.grammar.tracking import Matcher, TrackedMatcher, engine_of
 from hf_ext.tokens import Vocabulary
 
 TAIL = 64  # bytes of output that are remembered, to recognise a phrase under way
 _MANY_MEMBERS = 16
 _SECONDS = 10  # only a backstop: work, which is the same on every run, ends a search long before
-_LAST_PHRASES = 64
 _GUESSES, _GUESSES_IN_ALL = 1000, 4000  # at a derivation, from one place and in one walk
 _BYTES = [bytes([byte]) for byte in dict.fromkeys([*FILLERS.encode(), *range(128, 245), *range(128)])]
 
@@ -48,6 +46,7 @@ class Search:
         self._named, self._derivations = named, derivations
         self._guesses = _GUESSES_IN_ALL if seed is None else 0
         self._matcher, self._vocabulary, self._phrases, self._tail = matcher, vocabulary, phrases, tail
+        self._engine = engine_of(matcher)
         self._spelling = vocabulary.derived(Spelling)
         self._random = None if seed is None else random.Random(seed)
         self._next_member = 0
@@ -64,7 +63,7 @@ class Search:
                 return tokens
             self.work -= len(endings) + 1
             for ending in chain(endings, () if tokens else self._padded(endings)):
-                if self._matcher.validate_tokens(ending) == len(ending):
+                if self._takes_tokens(ending):
                     return self._joined(tokens, ending[:-1])
             if derived := self._derived():
                 return self._joined(tokens, derived)
@@ -87,16 +86,16 @@ class Search:
             self._guesses -= 1
             if text and self._vocabulary.join(tokens := self._vocabulary.spell(text)) == text:
                 self.work -= 1
-                if self._matcher.validate_tokens([*tokens, len(self._vocabulary)]) > len(tokens):
+                if self._takes_tokens([*tokens, len(self._vocabulary)]):
                     return tokens
         return []
 
     def _last_phrase(self) -> list[int]:
         """A short phrase after which the text may end. One that free text would also take looks like any other loop."""
-        for text in heapq.nsmallest(_LAST_PHRASES, self._phrases.all[0], key=len):
+        for text in self._phrases.shortest:
             self.work -= 1
-            ended = [*self._vocabulary.spell(text), len(self._vocabulary)]
-            if self._matcher.validate_tokens(ended) == len(ended):
+            ended = [*self._spelling.spell(text), len(self._vocabulary)]
+            if self._takes_tokens(ended):
                 return ended[:-1]
         return []
 
@@ -123,7 +122,7 @@ class Search:
             data = next(filter(self._takes, self._random.sample(_BYTES, len(_BYTES))), b"")
         data = data or self._way_out(only_scalars=True) or self._phrase() or self._way_out(only_scalars=False)
         data = data or next(filter(self._takes, _BYTES), b"")
-        return self._vocabulary.spell(data) or self._any_token()
+        return self._spelling.spell(data) or self._any_token()
 
     def _way_out(self, *, only_scalars: bool) -> bytes:
         """The shortest phrase is the same each time, which is of no use where keys or items must differ."""
@@ -136,6 +135,11 @@ class Search:
         raise_if_interrupted(self._matcher.get_error())
         return np.flatnonzero(allowed)[:1].tolist()
 
+    def _takes_tokens(self, tokens: list[int]) -> bool:
+        if self._engine.validate_tokens(tokens) < len(tokens):
+            return False
+        return self._matcher is self._engine or self._matcher.validate_tokens(tokens) == len(tokens)
+
     def _takes(self, data: bytes) -> bool:
         return not self._refused(data)
 
@@ -145,7 +149,8 @@ class Search:
         tokens = self._spelling.finely(data)
         if not tokens:
             return data
-        taken = self._matcher.validate_tokens(tokens)
+        if (taken := self._engine.validate_tokens(tokens)) == len(tokens) and self._matcher is not self._engine:
+            taken = self._matcher.validate_tokens(tokens)
         return b"" if taken == len(tokens) else data[: taken + 1] if len(tokens) == len(data) else data
 
     def _phrase(self) -> bytes:

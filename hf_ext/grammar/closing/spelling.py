@@ -1,5 +1,6 @@
 """Tables of one vocabulary for steering: how to spell bytes, and which tokens hold which."""
 
+import functools
 import itertools
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import numpy as np
 from hf_ext.tokens import Vocabulary
 from hf_ext.tokens.characters import unfinished_character
 
+_KEPT_SPELLINGS = 4096
 WIDE = 128  # stands for every character past ASCII
 
 
@@ -26,6 +28,9 @@ class Spelling:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._bytes = [(vocabulary.spell(bytes([byte])) or [-1])[0] for byte in range(256)]
+        # A search asks for the same phrases again and again. The lists are shared: do not change them.
+        self.spell = functools.lru_cache(_KEPT_SPELLINGS)(vocabulary.spell)
+        self.finely = functools.lru_cache(_KEPT_SPELLINGS)(self._finely)
         self._joined = b"".join(vocabulary.pieces)
         sizes = list(map(len, vocabulary.pieces))
         self._ends = list(itertools.accumulate(sizes))
@@ -41,7 +46,7 @@ class Spelling:
         self.wordlike = np.array([len(piece) > 1 and piece.removeprefix(b" ").isalnum() for piece in vocabulary.pieces])
         self.first_bytes = np.array([piece[0] if piece else 0 for piece in vocabulary.pieces], np.uint8)
 
-    def finely(self, data: bytes) -> list[int]:
+    def _finely(self, data: bytes) -> list[int]:
         """One token for each byte if there are such, so that a matcher tells where `data` fails. Else any, or none."""
         tokens = list(map(self._bytes.__getitem__, data))
         if -1 not in tokens:
@@ -54,7 +59,7 @@ class Spelling:
         seam = [*first[-1:], *second[:2]]
         if self._vocabulary.special.isdisjoint(seam):
             data = self._vocabulary.join(seam)
-            fresh = self._vocabulary.spell(data)
+            fresh = self.spell(data)
             if len(fresh) < len(seam) and self._vocabulary.join(fresh) == data:
                 return [*first[:-1], *fresh, *second[2:]]
         return [*first, *second]

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from hf_ext.grammar.closing.narrowing import too_costly
+from hf_ext.grammar.closing.narrowing import Trials, too_costly
 from hf_ext.grammar.closing.plan import Plan, Planner
 from hf_ext.grammar.closing.search import TAIL
 from hf_ext.grammar.state import EosMasks, GrammarState, get_bit, set_bit
@@ -31,6 +31,7 @@ class Steering:
         self._reported = False  # whether `_steered` already has a beginning of this output
         self._plan: Plan | None = None  # None while `_wait` runs down
         self._wait = 0
+        self._trials: Trials = {}  # inside a long string, every step would try the same tokens with the same outcome
         plan = self._planner.find(state, b"", None, limit - 1)
         self._adopt(plan)
         if plan is None:
@@ -75,12 +76,23 @@ class Steering:
         self._left -= 1
         self._tail = (self._tail + self._state.vocabulary[token])[-TAIL:]
         self._trail = self._trail, token
+        before = self._plan
         if self._wait:
             self._wait -= 1
         elif self._plan is not None and token == self._plan.first and not self._state.dropped_space:
             self._adopt(self._plan.advanced())
         elif self._left > 0:
-            self._adopt(self._planner.find(self._state, self._tail, self._plan, self._left - 1))
+            self._adopt(self._replanned())
+        if self._plan is None or self._plan != before or token in self._trials:
+            self._trials = {}  # the output has moved on
+
+    def _replanned(self) -> Plan | None:
+        plan = self._planner.find(self._state, self._tail, self._plan, self._left - 1)
+        if (plan is None or len(plan) >= self._left) and self._state.in_answer:
+            # The token may have been allowed for the sake of an ending that an earlier step found.
+            earlier = [each for each in self._trials.values() if each is not None and each.ends(self._state)]
+            return min(earlier if plan is None else [plan, *earlier], key=len, default=None)
+        return plan
 
     def _adopt(self, plan: Plan | None) -> None:
         if plan is None or len(plan) > self._left:
@@ -99,7 +111,8 @@ class Steering:
         room = max(self._left - 2, len(plan) - 1)
         size = len(self._state.vocabulary)
         allowed = np.unpackbits((mask & ends.text_mask).view(np.uint8), count=size, bitorder="little").view(bool)
-        costly = too_costly(self._planner, self._state, self._tail, plan, allowed, room)
+        self._trials = dict(self._trials)  # copies of this steering share the old one
+        costly = too_costly(self._planner, self._state, self._tail, plan, allowed, room, self._trials)
         if not costly.any():
             return
         kept = mask.copy()

@@ -5,6 +5,6 @@
 `lookahead` finds the dead ends, and `masks` works out which tokens must be taken from that matcher's mask.
 """
 
-from hf_ext.grammar.tracking.matcher import Matcher, TrackedMatcher, start_matcher
+from hf_ext.grammar.tracking.matcher import Matcher, TrackedMatcher, engine_of, start_matcher
 
-__all__ = ["Matcher", "TrackedMatcher", "start_matcher"]
+__all__ = ["Matcher", "TrackedMatcher", "engine_of", "start_matcher"]

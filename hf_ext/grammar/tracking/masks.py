@@ -54,6 +54,7 @@ class TokenTables:
         self.marks = [token for token, piece in pieces.items() if MARK in piece]
         self.not_text = {*self.quoting.tokens, *self.marks, *vocabulary.containing(b"\\")}
         self.commas = [token for token, piece in pieces.items() if b"," in piece]
+        self.commas_and_marks = {*self.commas, *self.marks}
         self.openers = [token for token in self.commas if _OPENS_THEN_SEPARATES.search(pieces[token])]
         self.quoted_openers = [token for token in self.openers if b'"' in pieces[token]]
         self.finishers = [token for token in self.commas if _SEPARATES_THEN_FINISHES.search(pieces[token])]

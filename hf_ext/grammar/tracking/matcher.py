@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 
 from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.matchers import new_matcher
-from hf_ext.grammar.places import OTHER_KEY, CallSyntax
+from hf_ext.grammar.places import OTHER_KEY, CallSyntax, Places
 from hf_ext.grammar.style import Style
 from hf_ext.grammar.tracking.calls import reply_cursor
 from hf_ext.grammar.tracking.cursors import Cursor, Risk, Syntax, ValueStart, WholeOutput, advance
@@ -26,19 +26,19 @@ class TrackedMatcher:
     collects the text, until the engine reports an undeclared key or someone asks about more than one token.
     """
 
-    __slots__ = ("_has_marks", "_hints", "_is_asleep", "_read", "_tables", "_unread", "engine")
+    __slots__ = ("_hints", "_is_asleep", "_is_json", "_read", "_tables", "_tracked", "_unread", "engine")
 
     def __init__(
         self,
         engine: LLMatcher,
         cursor: Cursor,
         tables: TokenTables,
-        has_marks: bool,
+        tracked: Places | CallSyntax,
         hints: list[bytes],
         is_asleep: bool,
     ) -> None:
-        self.engine, self._tables, self._has_marks, self._hints = engine, tables, has_marks, hints
-        self._is_asleep, self._read = is_asleep, cursor
+        self.engine, self._tables, self._tracked, self._hints = engine, tables, tracked, hints
+        self._is_json, self._is_asleep, self._read = isinstance(tracked, Places), is_asleep, cursor
         self._unread: list[int] = []  # the tokens after those that `_read` has seen
 
     @property
@@ -49,9 +49,14 @@ class TrackedMatcher:
             self._read, self._unread = cursor, []
         return self._read
 
+    @property
+    def ignores_text(self) -> bool:
+        """Whether it is in a string whose text makes no difference to the tracker."""
+        return self._cursor.ignores_text
+
     def deep_copy(self) -> "TrackedMatcher":
         engine = self.engine.deep_copy()
-        return TrackedMatcher(engine, self._cursor, self._tables, self._has_marks, self._hints, self._is_asleep)
+        return TrackedMatcher(engine, self._cursor, self._tables, self._tracked, self._hints, self._is_asleep)
 
     def is_accepting(self) -> bool:
         return self.engine.is_accepting()
@@ -78,7 +83,7 @@ class TrackedMatcher:
         if self._is_asleep:
             return
         cursor, tables, bits = self._cursor, self._tables, mask.data.cast("B")
-        banned = tables.marks if self._has_marks else []
+        banned = tables.marks if self._tracked.has_marks else []
         if cursor.contested or cursor.risk is Risk.DEAD_END or tables.crossing(cursor, bits):
             banned = banned + banned_tokens(self._lookahead(), tables, bits)
         for token in banned:
@@ -88,7 +93,13 @@ class TrackedMatcher:
         # The engine would read a long text to its end, past a repeat that is usually near its start.
         if len(tokens) > 2 * _HEAD and (taken := self.validate_tokens(tokens[:_HEAD])) < _HEAD:
             return taken
-        return self._fit(tokens[: self.engine.validate_tokens(tokens)])[0]
+        if not (taken := self.engine.validate_tokens(tokens)):
+            return 0
+        return taken if self._cannot_repeat(tokens := tokens[:taken]) else self._fit(tokens)[0]
+
+    def _cannot_repeat(self, tokens: list[int]) -> bool:
+        """In JSON, a key or an item meets new rivals only after a comma."""
+        return self._is_json and self._tables.commas_and_marks.isdisjoint(tokens) and not self._cursor.contested
 
     def try_consume_tokens(self, tokens: list[int]) -> int:
         if len(tokens) == 1 and self._is_asleep:
@@ -113,7 +124,7 @@ class TrackedMatcher:
 
     def _lookahead(self, hints: list[bytes] | None = None) -> Lookahead:
         hints = self._hints if hints is None else hints
-        return Lookahead(self.engine, self._cursor, self._tables.byte_tokens, self._has_marks, hints)
+        return Lookahead(self.engine, self._cursor, self._tables.byte_tokens, self._tracked.has_marks, hints)
 
     def _after_token(self, token: int) -> Cursor | None:
         """As `_plainly`. Most tokens stand inside a string that the tracker need not read."""
@@ -128,7 +139,7 @@ class TrackedMatcher:
         cursor = advance(self._cursor, data, repeats)
         if cursor is None or repeats or (cursor.contested and cursor.risk is Risk.DEAD_END):
             return None
-        return None if self._has_marks and self._tables.mark in data else cursor
+        return None if self._tracked.has_marks and self._tables.mark in data else cursor
 
     def _fit(self, tokens: Sequence[int]) -> tuple[int, Cursor, list[int]]:
         """How many of `tokens` the tracker takes, its cursor after them, and how the engine is to be told of them."""
@@ -151,6 +162,11 @@ class TrackedMatcher:
 Matcher = LLMatcher | TrackedMatcher
 
 
+def engine_of(matcher: Matcher) -> LLMatcher:
+    """It takes all that `matcher` takes, and is much quicker to ask."""
+    return matcher.engine if isinstance(matcher, TrackedMatcher) else matcher
+
+
 def start_matcher(grammar: Compiled, vocabulary: Vocabulary) -> Matcher:
     """A fresh matcher, with a tracker if the grammar needs one."""
     engine, tracked = new_matcher(vocabulary, grammar), grammar.tracked
@@ -162,4 +178,4 @@ def start_matcher(grammar: Compiled, vocabulary: Vocabulary) -> Matcher:
     else:
         cursor = ValueStart(Syntax(Style()), WholeOutput(), root_position([tracked], grammar.source))
         is_asleep = tracked.only_other_keys and not tables.quoted_openers  # one such token could write a key twice
-    return TrackedMatcher(engine, cursor, tables, tracked.has_marks, [], is_asleep)
+    return TrackedMatcher(engine, cursor, tables, tracked, [], is_asleep)
