@@ -219,7 +219,9 @@ class GrammarState:
         """
         engine = matcher.engine if isinstance(matcher, TrackedMatcher) else matcher
         # This finds the address in a fraction of the time of `mask.ctypes`.
-        engine.unsafe_compute_mask_ptr(ctypes.addressof(ctypes.c_char.from_buffer(mask)), 4 * self.constraint.words)
+        engine.unsafe_compute_mask_ptr(
+            ctypes.addressof(ctypes.c_char.from_buffer(mask.data)), 4 * self.constraint.words
+        )
         if engine.is_error():
             _give_up(engine)
         if isinstance(matcher, TrackedMatcher):

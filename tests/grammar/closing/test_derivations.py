@@ -80,5 +80,5 @@ def test_a_key_that_leaves_no_room_to_end_is_forbidden(tokenizer, word, room):
     planner, plan = Planner(state), Plan(vocabulary, [], tokenizer.encode('Action": "*", "Effect": "Deny"}'))
     allowed = np.frombuffer(state.matcher.compute_logit_bias(), np.uint8)[: len(vocabulary)] > 0
     [token] = tokenizer.encode(word)
-    costly = too_costly(planner, state, written, plan, allowed, room)[token]
+    costly = too_costly(planner, state, written, plan, allowed, room, {})[token]
     assert costly == (len(planner.after(state, written, plan, token, 100, 60_000)[0]) > room)
