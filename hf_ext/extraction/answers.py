@@ -57,13 +57,17 @@ def _plain(value: object) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}.")
 
 
-def _conformed(value: Any, node: Claims, division: Division, name: str) -> Any:
-    shapes = division.shapes(node)
+def _conformed(value: Any, claims: Claims, division: Division, name: str) -> Any:
+    shapes = division.shapes(claims)
     is_blank = value is None or value != value or (isinstance(value, str) and not value.strip())
-    if value == "" and not division.is_nullable(node) and any(isinstance(s, String) and s.accepts("") for s in shapes):
+    if (
+        value == ""
+        and not division.is_nullable(claims)
+        and any(isinstance(s, String) and s.accepts("") for s in shapes)
+    ):
         return value
     if is_blank:
-        return [] if shapes and all(isinstance(s, Array) for s in shapes) and not division.is_nullable(node) else None
+        return [] if shapes and all(isinstance(s, Array) for s in shapes) and not division.is_nullable(claims) else None
     if any(isinstance(s, Number) for s in shapes) and all(
         isinstance(s, Number) or getattr(s, "matches", ()) for s in shapes
     ):

@@ -62,29 +62,29 @@ class Division:
             definitions = {key: self._document[key] for key in ("$defs", "definitions") if key in self._document}
             self.written = rest | definitions if isinstance(rest, dict) else rest
 
-    def shapes(self, node: Claims, kind: str | None = None) -> list[Shape]:
+    def shapes(self, claims: Claims, kind: str | None = None) -> list[Shape]:
         """Those of one JSON type, or else all but null."""
-        union = self._logic.union(node)
+        union = self._logic.union(claims)
         return [shape for name in ([kind] if kind else union) if name != "null" for shape in union.get(name, ())]
 
     def shapes_at(self, path: Path) -> list[Shape]:
         shapes = self.shapes(self.root)
         for step in path:
-            nodes = [s.member(step) for s in shapes if isinstance(s, Object) and isinstance(step, str)]
-            nodes += [s.item(step) for s in shapes if isinstance(s, Array) and isinstance(step, int)]
-            shapes = [shape for node in nodes for shape in self.shapes(node)]
+            inner = [s.member(step) for s in shapes if isinstance(s, Object) and isinstance(step, str)]
+            inner += [s.item(step) for s in shapes if isinstance(s, Array) and isinstance(step, int)]
+            shapes = [shape for claims in inner for shape in self.shapes(claims)]
         return shapes
 
     def columns(
-        self, node: Claims | None = None, keys: tuple[str, ...] = (), above: tuple[Claims, ...] = ()
+        self, claims: Claims | None = None, keys: tuple[str, ...] = (), above: tuple[Claims, ...] = ()
     ) -> list[tuple[str, ...]]:
         """The keys that lead to each cell of a record's row. A list is one cell, and so is a mapping."""
-        node = self.root if node is None else node
-        shapes = self.shapes(node)
-        if len(shapes) != 1 or not isinstance(shape := shapes[0], Object) or not shape.named or node in above:
+        claims = self.root if claims is None else claims
+        shapes = self.shapes(claims)
+        if len(shapes) != 1 or not isinstance(shape := shapes[0], Object) or not shape.named or claims in above:
             return [keys]
         return [
-            found for key, _ in shape.named for found in self.columns(shape.member(key), (*keys, key), (*above, node))
+            found for key, _ in shape.named for found in self.columns(shape.member(key), (*keys, key), (*above, claims))
         ]
 
     def written_part(self, answer: Any, path: Path = ()) -> Any:
@@ -100,8 +100,8 @@ class Division:
     def check(self, answer: Any) -> None:
         """Raises `ValueError` unless it fits the schema. None may stand for a key that is left out."""
 
-        def filled(value: Any, node: Claims) -> Any:
-            shape = next(iter(self.shapes(node, kind_of(value))), None)
+        def filled(value: Any, claims: Claims) -> Any:
+            shape = next(iter(self.shapes(claims, kind_of(value))), None)
             if isinstance(shape, Object):
                 kept = (key for key in value if value[key] is not None or key in shape.required)
                 return {key: filled(value[key], shape.member(key)) for key in kept}
@@ -109,16 +109,16 @@ class Division:
 
         validation.parse(self._rules, json.dumps(filled(answer, self.root)))
 
-    def is_nullable(self, node: Claims) -> bool:
-        return "null" in self._logic.union(node)
+    def is_nullable(self, claims: Claims) -> bool:
+        return "null" in self._logic.union(claims)
 
-    def _divide(self, raw: Any, node: Claims, path: Path, omissible: bool) -> Any:
+    def _divide(self, raw: Any, claims: Claims, path: Path, omissible: bool) -> Any:
         """What is left to write of `raw`."""
-        schema, shapes = self._resolved(raw), self.shapes(node)
+        schema, shapes = self._resolved(raw), self.shapes(claims)
         if len(shapes) != 1 or not isinstance(schema, dict):
             return raw
-        [shape], nullable = shapes, self.is_nullable(node)
-        if isinstance(shape, Object) and not (nullable or omissible) and _is_untied(node) and "properties" in schema:
+        [shape], nullable = shapes, self.is_nullable(claims)
+        if isinstance(shape, Object) and not (nullable or omissible) and _is_untied(claims) and "properties" in schema:
             parts = {
                 key: self._divide(inner, shape.member(key), (*path, key), key not in shape.required)
                 for key, inner in schema["properties"].items()
@@ -152,5 +152,5 @@ class Division:
         return " ".join(str(schema.get("description") or next(filter(None, inner), "")).split())
 
 
-def _is_untied(node: Claims) -> bool:
-    return len(node) == 1 and isinstance(rule := node[0][0], Subschema) and rule.keys() <= _UNTIED
+def _is_untied(claims: Claims) -> bool:
+    return len(claims) == 1 and isinstance(rule := claims[0][0], Subschema) and rule.keys() <= _UNTIED

@@ -83,8 +83,8 @@ class Writer:
             low, high = (bisect_right(starts, first + offset) - 1 for offset in inner)
             yield path, math.exp(statistics.fmean(completion.logprobs[low : high + 1] or [0.0]))
 
-    def _tree(self, value: Any, node: Claims, path: Path, found: dict[Path, Leaf], overruled: list[Path]) -> Tree:
-        shapes = self._division.shapes(node, kind_of(value))
+    def _tree(self, value: Any, claims: Claims, path: Path, found: dict[Path, Leaf], overruled: list[Path]) -> Tree:
+        shapes = self._division.shapes(claims, kind_of(value))
         shape = next((shape for shape in shapes if len(shapes) == 1 or shape.accepts(value)), None)
 
         def is_unlikely(tree: Tree, at: Path) -> bool:
@@ -101,7 +101,7 @@ class Writer:
             for key in tree.keys() - set(shape.required):
                 tree[key] = absent(tree[key], omitted=True) if is_unlikely(tree[key], (*path, key)) else tree[key]
             tree = dict.fromkeys(dict(shape.named), _LEFT_OUT) | tree
-            tree = Variant(tree) if len(shapes) > 1 or (path and self._division.is_nullable(node)) else tree
+            tree = Variant(tree) if len(shapes) > 1 or (path and self._division.is_nullable(claims)) else tree
         elif isinstance(shape, Array) and value:
             items = [self._tree(item, shape.item(n), (*path, n), found, overruled) for n, item in enumerate(value)]
             likely = [item for n, item in enumerate(items) if not is_unlikely(item, (*path, n))]
@@ -109,4 +109,4 @@ class Writer:
         else:
             leaf = found.get(path, Leaf(None, 0.0))
             tree = Leaf(value, leaf.confidence, leaf.span)
-        return absent(tree) if self._division.is_nullable(node) and is_unlikely(tree, path) else tree
+        return absent(tree) if self._division.is_nullable(claims) and is_unlikely(tree, path) else tree

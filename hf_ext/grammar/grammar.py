@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from hf_ext.grammar import matchers, notations, tree
 from hf_ext.grammar.compiled import Compiled
@@ -35,7 +35,7 @@ class Grammar:
     @classmethod
     def json(
         cls,
-        schema_or_type: Any = None,
+        schema_or_type: object = None,
         *,
         whitespace: str = "fixed",
         key_order: str = "declared",
@@ -108,7 +108,7 @@ def _text(name: str, value: object) -> str:
     return value
 
 
-def as_grammar(value: Any) -> Grammar | None:
+def as_grammar(value: object) -> Grammar | None:
     """Read a `grammar=` argument for one prompt: a schema or a type means `Grammar.json` of it."""
     if isinstance(value, str):
         raise TypeError(

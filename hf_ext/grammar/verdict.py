@@ -30,12 +30,11 @@ def parse_answer(
         ended = [*token_ids, len(vocabulary)]
         if vocabulary.join(token_ids) == data and matcher.validate_tokens(ended) == len(ended):
             return text
-    for kind, run in itertools.groupby(answer, key=type):
-        parts: list[Any] = list(run)
-        if kind is bytes:
-            fits = consume(matcher, vocabulary, b"".join(parts))
+    for is_text, run in itertools.groupby(answer, key=lambda part: isinstance(part, bytes)):
+        if is_text:
+            fits = consume(matcher, vocabulary, b"".join(part for part in run if isinstance(part, bytes)))
         else:
-            fits = matcher.try_consume_tokens(parts) == len(parts)
+            fits = all(matcher.try_consume_tokens([part]) for part in run if isinstance(part, int))
         if not fits:
             raise ValueError("it does not match the grammar")
     if not matcher.is_accepting():

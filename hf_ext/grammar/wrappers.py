@@ -4,7 +4,7 @@ JSON Schema ignores the keys that it does not know, so a wrapper read as a schem
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeGuard
 
 _WRAPPER_TYPES = ("json_schema", "json_object", "function")
 _CONTENTS = ("response_format", "format", "json_schema", "function", "schema", "parameters")
@@ -12,7 +12,7 @@ _WRAPPER_KEYS = {"type", "name", "description", "strict", *_CONTENTS}
 _MOST_WRAPPERS = 4
 
 
-def unwrap_schema(value: Any) -> Any:
+def unwrap_schema(value: object) -> object:
     """The schema inside a response format or a function's description. Any other value is returned as it is."""
     for _ in range(_MOST_WRAPPERS):
         if not _is_wrapper(value):
@@ -25,12 +25,12 @@ def unwrap_schema(value: Any) -> Any:
     return value
 
 
-def is_plain_text(value: Any) -> bool:
+def is_plain_text(value: object) -> bool:
     """Whether this is the response format that asks for no grammar."""
     return isinstance(value, Mapping) and value == {"type": "text"}
 
 
-def _is_wrapper(value: Any) -> bool:
+def _is_wrapper(value: object) -> TypeGuard[Mapping[str, object]]:
     if not isinstance(value, Mapping) or not value.keys() <= _WRAPPER_KEYS:
         return False
     return "type" not in value or value["type"] in _WRAPPER_TYPES

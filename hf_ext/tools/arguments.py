@@ -9,7 +9,7 @@ from hf_ext.grammar import tree
 from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.errors import GrammarError
 from hf_ext.grammar.schema.builder import Builder, Option
-from hf_ext.grammar.schema.layout import Layout
+from hf_ext.grammar.schema.object_syntax import ObjectSyntax
 from hf_ext.grammar.schema.objects import object_options
 from hf_ext.grammar.schema.quoting import QuoteTerminal, no_span_error, unquotable
 from hf_ext.grammar.schema.shapes import Claims, Number, Object, Shape, Union, Values, both, claims_of
@@ -46,7 +46,7 @@ def symbols(template: str, placeholders: Mapping[str, Node], as_json: bool = Fal
     return result
 
 
-class _KeyValueLayout(Layout):
+class _KeyValueSyntax(ObjectSyntax):
     """Arguments as elements or keywords, with no brackets around them."""
 
     def __init__(self, builder: Builder, format_: ToolFormat) -> None:
@@ -114,12 +114,12 @@ def arguments_grammar(root: Schema, format_: ToolFormat, prefix: str, source: st
 def _translate(root: Schema, format_: ToolFormat, prefix: str, impossible: frozenset[QuoteTerminal]) -> Translation:
     builder = Builder(style_of(format_), prefix, impossible)
     if format_.argument:
-        layout = _KeyValueLayout(builder, format_)
+        syntax = _KeyValueSyntax(builder, format_)
         shapes = [
             shape for shape in builder.logic.union(claims_of(root)).get("object", ()) if isinstance(shape, Object)
         ]
         start = builder.building = builder.rule()
-        builder.rules[start] = [option for shape in shapes for option in object_options(shape, layout)]
+        builder.rules[start] = [option for shape in shapes for option in object_options(shape, syntax)]
     else:
         start = builder.value(claims_of(root))
     return finish(builder, start)

@@ -11,7 +11,7 @@ from hf_ext.reasoning.template import ANSWER, ChatTemplate, after_question
 from hf_ext.results import ToolCall
 from hf_ext.tools.dialect import dialect_after
 from hf_ext.tools.format import ToolFormat
-from hf_ext.tools.grammars import Choice, tool_grammar
+from hf_ext.tools.grammars import AllowedCalls, tool_grammar
 from hf_ext.tools.learning import Unlearnable, candidates
 from hf_ext.tools.presets import JSON_CALL, PRESETS
 from hf_ext.tools.probes import Prober, describe, find_prober
@@ -109,7 +109,7 @@ def _first_failure(format_: ToolFormat, prober: Prober, samples: list[_Sample]) 
         reader.finish()
         if reader.problem or _as_json(reader.calls) != _as_json(sample.calls):
             return sample
-    grammar = tool_grammar(dialect, Choice(tools, required=False, parallel=True), None)
+    grammar = tool_grammar(dialect, AllowedCalls(tools, required=False, parallel=True), None)
     return next((sample for sample in samples if not matchers.accepts(grammar, sample.text)), None)
 
 

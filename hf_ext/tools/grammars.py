@@ -23,7 +23,7 @@ _BLANK = Regex(r"[ \t\r\n]*")
 _AFTER_FIRST = Name("after_first")
 
 
-class Choice(NamedTuple):
+class AllowedCalls(NamedTuple):
     """Which calls a reply may hold."""
 
     tools: Mapping[str, Tool]
@@ -32,7 +32,7 @@ class Choice(NamedTuple):
     forbidden: tuple[str, ...] = ()  # the names of tools that the model knows of but may not call
 
 
-def tool_grammar(dialect: Dialect, choice: Choice, answer: Grammar | None, quoted: str | None = None) -> Compiled:
+def tool_grammar(dialect: Dialect, choice: AllowedCalls, answer: Grammar | None, quoted: str | None = None) -> Compiled:
     """The grammar of a reply that is calls or an answer. Without `answer`, any text is one.
 
     With channels it describes the whole output, reasoning and headers included. Otherwise it describes the answer.
@@ -64,7 +64,7 @@ def _optional(node: Node) -> Node:
 class _Calls:
     """Builds the rules of the calls. `_AFTER_FIRST` derives everything that follows the first one."""
 
-    def __init__(self, format_: ToolFormat, choice: Choice, quoted: str | None) -> None:
+    def __init__(self, format_: ToolFormat, choice: AllowedCalls, quoted: str | None) -> None:
         self.format, self.choice, self._quoted = format_, choice, quoted
         self.rules: dict[str, Node] = {}
         self.outlines: dict[str, Node] = {}

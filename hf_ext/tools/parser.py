@@ -40,7 +40,7 @@ _Fields = dict[str, str]  # the text that each placeholder has matched
 
 class Parser:
     def __init__(self, format_: ToolFormat, tools: Mapping[str, Tool]) -> None:
-        self._format, self._tools, self._notation = format_, tools, style_of(format_)
+        self._format, self._tools, self._style = format_, tools, style_of(format_)
         named_keys = _any_of({key for tool in tools.values() for key in tool.keys})
         self._patterns = {
             "$name": _any_of(tools),
@@ -109,7 +109,7 @@ class Parser:
     def _arguments(self, text: str, at: int, tail: str, fields: _Fields) -> tuple[Iterable[Any], int]:
         """Every way to read the arguments, the likeliest first, and the index after the call."""
         if not self._format.argument:
-            arguments, at = read_value(text, at, self._notation)
+            arguments, at = read_value(text, at, self._style)
             if (end := self._match(tail, text, at, fields)) is None:
                 raise BadToolCall(f"{tail.strip()!r} is missing")
             return [arguments], end
@@ -140,7 +140,7 @@ class Parser:
             fields: _Fields = {}
             if (at := self._match(f"{head}$value", text, start, fields)) is not None:
                 with contextlib.suppress(ValueError):
-                    value, at = read_value(text, at, self._notation)
+                    value, at = read_value(text, at, self._style)
                     end = self._match(f"$value{tail}", text, at, fields)
                     if end is not None and not (isinstance(value, str) and self._format.string_argument):
                         return fields, value, end

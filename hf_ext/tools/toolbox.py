@@ -8,7 +8,7 @@ from hf_ext.grammar.schema.shapes import Object, claims_of
 from hf_ext.reasoning.template import ChatTemplate
 from hf_ext.tools.detect import Detection, detect_flat_format, detect_format
 from hf_ext.tools.format import ToolFormat, openings
-from hf_ext.tools.grammars import Choice
+from hf_ext.tools.grammars import AllowedCalls
 from hf_ext.tools.presets import K2_MARKER, PRESETS, described_format
 from hf_ext.tools.probes import message_style
 from hf_ext.tools.tool import Tool
@@ -115,7 +115,7 @@ def _read_format(format_: str | ToolFormat, template: ChatTemplate) -> Detection
     return Detection() if K2_MARKER in template.text else template.learned(detect_format)
 
 
-def _read_choice(choice: ToolChoice, tools: dict[str, Tool], parallel: bool) -> Choice:
+def _read_choice(choice: ToolChoice, tools: dict[str, Tool], parallel: bool) -> AllowedCalls:
     """Besides a mode or a name, this takes the forms of OpenAI's two APIs."""
 
     def name_in(entry: object) -> object:
@@ -137,4 +137,4 @@ def _read_choice(choice: ToolChoice, tools: dict[str, Tool], parallel: bool) -> 
             f'{{"type": "function", "function": {{"name": ...}}}}; got {choice!r}.'
         )
     chosen = {name: tool for name, tool in tools.items() if name in names}
-    return Choice(chosen, mode == "required", parallel, tuple(name for name in tools if name not in chosen))
+    return AllowedCalls(chosen, mode == "required", parallel, tuple(name for name in tools if name not in chosen))

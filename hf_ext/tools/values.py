@@ -1,4 +1,4 @@
-"""Read one value in a notation: JSON, Python literals, or JSON with a model's own quotation marks."""
+"""Read one value in a style: JSON, Python literals, or JSON with a model's own quotation marks."""
 
 import json
 import math
@@ -21,18 +21,18 @@ class BadToolCall(ValueError):
     """The text is no complete call of a known tool."""
 
 
-def read_value(text: str, at: int, notation: Style) -> tuple[Any, int]:
+def read_value(text: str, at: int, style: Style) -> tuple[Any, int]:
     """Return the value that begins at index `at`, and the index after it."""
-    for quotes in notation.strings:
+    for quotes in style.strings:
         if text.startswith(quotes.opener, at):
             return read_string(text, at, quotes)
-    if text.startswith(("[", "{"), at) or (notation.tuples and text.startswith("(", at)):
-        return _read_collection(text, at, notation)
+    if text.startswith(("[", "{"), at) or (style.tuples and text.startswith("(", at)):
+        return _read_collection(text, at, style)
     if number := _NUMBER.match(text, at):
         if number.lastindex and not math.isfinite(float(number[0])):
             raise BadToolCall(f"{number[0]} is not a finite number")
         return json.loads(number[0]), number.end()
-    for word, value in (_PYTHON_CONSTANTS if notation.python_constants else _CONSTANTS).items():
+    for word, value in (_PYTHON_CONSTANTS if style.python_constants else _CONSTANTS).items():
         if text.startswith(word, at):
             return value, at + len(word)
     raise BadToolCall("a value is missing")
@@ -81,8 +81,8 @@ def _expect(text: str, at: int, mark: str) -> int:
     return _skip_blank(text, at + 1)
 
 
-def _read_key(text: str, at: int, notation: Style) -> tuple[str, int]:
-    for quotes in sorted(notation.keys, key=lambda quotes: not quotes.opener):
+def _read_key(text: str, at: int, style: Style) -> tuple[str, int]:
+    for quotes in sorted(style.keys, key=lambda quotes: not quotes.opener):
         if quotes.opener and text.startswith(quotes.opener, at):
             return read_string(text, at, quotes)
         if not quotes.opener and (end := text.find(":", at)) > at:
@@ -90,7 +90,7 @@ def _read_key(text: str, at: int, notation: Style) -> tuple[str, int]:
     raise BadToolCall("a key is missing")
 
 
-def _read_collection(text: str, at: int, notation: Style) -> tuple[Any, int]:
+def _read_collection(text: str, at: int, style: Style) -> tuple[Any, int]:
     is_array, closer = text[at] != "{", _CLOSERS[text[at]]
     items: list[Any] = []
     members: dict[str, Any] = {}
@@ -101,11 +101,11 @@ def _read_collection(text: str, at: int, notation: Style) -> tuple[Any, int]:
             if closer == ")" and text.startswith(closer, at):  # as in (1,)
                 break
         if is_array:
-            value, at = read_value(text, at, notation)
+            value, at = read_value(text, at, style)
             items.append(value)
         else:
-            key, at = _read_key(text, at, notation)
-            value, at = read_value(text, _expect(text, at, ":"), notation)
+            key, at = _read_key(text, at, style)
+            value, at = read_value(text, _expect(text, at, ":"), style)
             add_member(members, key, value)
         at = _skip_blank(text, at)
     return items if is_array else members, at + 1

@@ -13,7 +13,7 @@ from tool_support import rendered, scripted, with_template
 from hf_ext import ToolCall, ToolFormat, generate, stream
 from hf_ext.tokens import TOOL_MARKERS
 from hf_ext.tools.dialect import Dialect
-from hf_ext.tools.grammars import Choice, tool_grammar
+from hf_ext.tools.grammars import AllowedCalls, tool_grammar
 from hf_ext.tools.presets import PRESETS
 from hf_ext.tools.reader import ToolCallReader
 from hf_ext.tools.tool import Tool
@@ -80,7 +80,7 @@ def parsed(dialect, text):
 def allows(dialect, schema, text):
     """Whether the grammar of one tool, `f`, accepts `text`. If so, the parser must agree."""
     tools = {"f": Tool({"name": "f", "parameters": schema})}
-    accepted = Judge(tool_grammar(Dialect(PRESETS[dialect]), Choice(tools, True, True), None)).text(text)
+    accepted = Judge(tool_grammar(Dialect(PRESETS[dialect]), AllowedCalls(tools, True, True), None)).text(text)
     reader = ToolCallReader(Dialect(PRESETS[dialect]), tools, at_start_only=False)
     reader.feed(text)
     assert bool(reader.calls) == accepted, text

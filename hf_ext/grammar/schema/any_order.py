@@ -33,7 +33,7 @@ def in_any_order(members: MemberBuilder) -> list[Option]:
         limit_cases(4 * len(cases))
     options = []
     for shape, groups in dict.fromkeys(cases):
-        own = members if shape is members.shape else MemberBuilder(shape, members.layout)
+        own = members if shape is members.shape else MemberBuilder(shape, members.syntax)
         options += _AnyOrder(own, groups).options()
     return options
 
@@ -84,8 +84,8 @@ class _AnyOrder:
     """The bits are, from the lowest: one for each entry of `some`, those of members, and the two counters."""
 
     def __init__(self, members: MemberBuilder, groups: _Groups) -> None:
-        self.members, self.shape, self.layout = members, members.shape, members.layout
-        self.builder = members.layout.builder
+        self.members, self.shape, self.syntax = members, members.shape, members.syntax
+        self.builder = members.syntax.builder
         self.entries = [_Entry(self.builder.rule(members.others(group)), required=True) for group in groups]
         self.entries += self._named()
         self.entries += [_Entry(self.builder.rule(members.others(cells=cells)), flags=f) for f, cells in self._cells()]
@@ -128,18 +128,18 @@ class _AnyOrder:
     def options(self) -> list[Option]:
         if self.most < 0:
             return []
-        builder, layout = self.builder, self.layout
+        builder, syntax = self.builder, self.syntax
         conditions = self._allocate()
         rest = builder.rule()
-        builder.rules[rest] = [[*layout.close, *_only_if(conditions)]]
+        builder.rules[rest] = [[*syntax.close, *_only_if(conditions)]]
         may_be_empty = not (self.required or self.least or self.shape.some)
-        starts: list[Option] = [layout.close] if may_be_empty else []
+        starts: list[Option] = [syntax.close] if may_be_empty else []
         counted: dict[_Counter, Name] = {}
         for entry in self.entries if self.most else self.required:
             bits = entry.flags | (0 if entry.bit is None else 1 << entry.bit)
             starts.append([entry.rule, applied(rest, f"{bits | (1 << entry.counter.low if entry.counter else 0):#x}")])
             state = f"bit_or({bits:#x})" if bits else "_"
-            option: Option = [*layout.comma, entry.rule, applied(rest, state)]
+            option: Option = [*syntax.comma, entry.rule, applied(rest, state)]
             option += [] if entry.bit is None else [Condition(f"bit_clear({entry.bit})")]
             if entry.counter and entry.counter not in counted:
                 counted[entry.counter] = self._counting_rule(rest, entry.counter)
@@ -148,7 +148,7 @@ class _AnyOrder:
         whole = builder.rule(starts)
         self._outline(whole, rest, demands)
         builder.record(self.members.record)
-        return [[Needed(tuple(demands), len(demands)), *layout.open, whole]]
+        return [[Needed(tuple(demands), len(demands)), *syntax.open, whole]]
 
     def _counting_rule(self, rest: Name, counter: _Counter) -> Name:
         """A rule for the members that add to `counter`. One reference can make only one change to the state."""
@@ -202,11 +202,11 @@ class _AnyOrder:
             others: list[Option] = [[entry.rule] for entry in self.optional if entry.key is None]
             demands.append(enough := self.builder.rule([[Needed(named, self.least)], *others]))
             one = self.builder.rule([[entry.rule] for entry in self.optional])
-            self.builder.outlines[enough] = [[one, repeated([*self.layout.comma, one], self.least - 1, math.inf)]]
+            self.builder.outlines[enough] = [[one, repeated([*self.syntax.comma, one], self.least - 1, math.inf)]]
         return demands
 
     def _outline(self, whole: Name, rest: Name, demands: list[Name]) -> None:
-        comma, close = self.layout.comma, self.layout.close
+        comma, close = self.syntax.comma, self.syntax.close
         in_order = [symbol for rule in demands for symbol in (*comma, rule)][len(comma) :]
         self.builder.outlines[whole] = [[*in_order, *close]]
         implied = {needed for _, needed in self.shape.implies}

@@ -56,7 +56,7 @@ _retranslate = functools.lru_cache(maxsize=CACHE_SIZE)(translate)
 
 
 def compile_schema(
-    schema_or_type: Any, *, whitespace: str = "fixed", key_order: str = "declared", strict: bool = True
+    schema_or_type: object, *, whitespace: str = "fixed", key_order: str = "declared", strict: bool = True
 ) -> CompiledSchema:
     if not isinstance(whitespace, str) or whitespace not in PUNCTUATION:
         raise ValueError(f'whitespace must be "fixed" or "flexible", got {whitespace!r}.')
@@ -79,7 +79,7 @@ def compile_schema(
 class _Identity:
     """A cache key for any type. `Annotated` may be unhashable, and `int | float` equals `float | int`."""
 
-    def __init__(self, python_type: Any) -> None:
+    def __init__(self, python_type: object) -> None:
         self.type, self._text = python_type, repr(python_type)
 
     def __hash__(self) -> int:

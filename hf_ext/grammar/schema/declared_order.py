@@ -31,7 +31,7 @@ def in_declared_order(members: MemberBuilder) -> list[Option]:
 
 class _DeclaredOrder:
     def __init__(self, members: MemberBuilder) -> None:
-        self.members, self.shape, self.layout = members, members.shape, members.layout
+        self.members, self.shape, self.syntax = members, members.shape, members.syntax
         self.required = set(self.shape.required)
         self.chain: list[tuple[str, int]] = [("", 0)]  # a key, and the position of the next one
         self.ahead = [frozenset[str]()]  # at each position, the keys of `implies` from there on
@@ -57,12 +57,12 @@ class _DeclaredOrder:
                     self.ahead.append(self.ahead[position] | {key} if key in self.linked else self.ahead[position])
                 position = positions[key, position]
             states[_State(position, 0, frozenset(later), frozenset(self.shape.some))] = None
-        entries = self.layout.builder.automaton(states, self._moves)
-        self.layout.builder.record(self.members.record)
-        return [[*self.layout.open, entry] for entry in entries]
+        entries = self.syntax.builder.automaton(states, self._moves)
+        self.syntax.builder.record(self.members.record)
+        return [[*self.syntax.open, entry] for entry in entries]
 
     def _moves(self, state: _State, name: Callable[[_State], Name], striding: bool = False) -> list[Option]:
-        comma, close = self.layout.comma, self.layout.close
+        comma, close = self.syntax.comma, self.syntax.close
         least, most = self.members.least, self.members.most
         position, size, loose, wanted, decided = state
         grown = size + 1 if most < math.inf else min(size + 1, max(least, 1))
@@ -83,7 +83,7 @@ class _DeclaredOrder:
                 else:
                     options.append([name(skipped)])
         elif size and not loose and not wanted:
-            other = self.layout.builder.rule(self.members.others())
+            other = self.syntax.builder.rule(self.members.others())
             options.append([repeated([*comma, other], least - size, most - size), *close])
         else:
             for key in sorted(loose):

@@ -8,7 +8,7 @@ from hf_ext.grammar.places import ObjectRecord
 from hf_ext.grammar.schema.builder import Option
 from hf_ext.grammar.schema.cases import limit_cases
 from hf_ext.grammar.schema.counting import few_strings, takes_any_string
-from hf_ext.grammar.schema.layout import Layout
+from hf_ext.grammar.schema.object_syntax import ObjectSyntax
 from hf_ext.grammar.schema.shapes import (
     NO_VALUE,
     Claims,
@@ -40,8 +40,8 @@ class MemberBuilder:
         least, most: The bounds on the number of members, where they rule anything out.
     """
 
-    def __init__(self, shape: Object, layout: Layout) -> None:
-        self.shape, self.layout, self._builder = shape, layout, layout.builder
+    def __init__(self, shape: Object, syntax: ObjectSyntax) -> None:
+        self.shape, self.syntax, self._builder = shape, syntax, syntax.builder
         keys = joined(joined(shape.orders[0], shape.required), tuple(key for key, _ in shape.named))
         self._builder.steps.spend(len(keys) * (1 + len(shape.every)))
         self.values = {key: shape.member(key) for key in keys}
@@ -60,7 +60,7 @@ class MemberBuilder:
         if claims == NO_VALUE:
             return []
         self.record.named[key].add(self._builder.value(claims))
-        return [self.layout.member(key, claims)]
+        return [self.syntax.member(key, claims)]
 
     def others(self, witnessing: Sequence[Members] = (), cells: Iterable[Cell] | None = None) -> list[Option]:
         """The members with any other key that are examples of each of `witnessing`."""
@@ -68,7 +68,7 @@ class MemberBuilder:
         for keys, claims in _narrowed(self.cells if cells is None else cells, witnessing):
             if claims != NO_VALUE and (terminal := self._terminal(keys)):
                 self.record.others.add(self._builder.value(claims))
-                options.append(self.layout.other_member(terminal, claims))
+                options.append(self.syntax.other_member(terminal, claims))
         return options
 
     def split(self, cells: Iterable[Cell], members: Members) -> tuple[list[Cell], list[Cell]]:
@@ -116,7 +116,7 @@ class MemberBuilder:
     def _terminal(self, keys: Claims) -> Terminal | None:
         """A terminal for the keys that fit `keys` and have no rule of their own, if there are any."""
         if keys not in self._terminals:
-            self._terminals[keys] = self.layout.keys(self._key_shapes(keys))
+            self._terminals[keys] = self.syntax.keys(self._key_shapes(keys))
         return self._terminals[keys]
 
 

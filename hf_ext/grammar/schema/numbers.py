@@ -90,7 +90,7 @@ def _decimals(low: Decimal, high: Decimal) -> str:
 
 
 def _exponents(low: Decimal, high: Decimal) -> list[str]:
-    """Scientific style, for the powers of ten that lie wholly between the bounds."""
+    """Scientific notation, for the powers of ten that lie wholly between the bounds."""
     least = max(low.adjusted() + 1, -99) if low else -99
     most = min(high.adjusted() - 1, 99) if high else -100
     spans = [("-", max(1, -most), -least), (r"\+?", max(0, least), most)]

@@ -11,7 +11,7 @@ from hf_ext.grammar.places import REPEAT_MARK, ArrayRecord, ObjectRecord, places
 from hf_ext.grammar.schema.arrays import array_options
 from hf_ext.grammar.schema.builder import MAX_STATES, Builder, Option, either
 from hf_ext.grammar.schema.cases import TooManyCases
-from hf_ext.grammar.schema.layout import Layout
+from hf_ext.grammar.schema.object_syntax import ObjectSyntax
 from hf_ext.grammar.schema.objects import object_options
 from hf_ext.grammar.schema.quoting import QuoteTerminal
 from hf_ext.grammar.schema.shapes import Array, Claims, Number, Object, String, Unenforced, Values, claims_of, identity
@@ -96,7 +96,7 @@ def _options(claims: Claims, builder: Builder) -> list[Option]:
                 case Array():
                     options += array_options(shape, builder)
                 case Object():
-                    options += object_options(shape, Layout(builder))
+                    options += object_options(shape, ObjectSyntax(builder))
     return [*options, [Terminal(tree.choice(map(Text, scalars)))]] if scalars else options
 
 

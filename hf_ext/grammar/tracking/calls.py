@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 import regex
 
@@ -123,7 +122,8 @@ class _Arguments:
         self.reply, self.position, self.rivals, self.closer = reply, position, seen, closer
         self.risk = Risk.DEAD_END if seen else Risk.NONE
 
-    def finish(self, value: Any, end: int, repeats: list[int]) -> Cursor | None:
+    def finish(self, value: Value, end: int, repeats: list[int]) -> Cursor | None:
+        assert isinstance(value, bytes)
         if value in self.rivals:
             return None
         position, tracked = self.position.member(value)

@@ -7,7 +7,7 @@ earlier keys or items that the one under way could still turn out to equal. Whil
 import enum
 import re
 from collections.abc import Collection, Iterable
-from typing import Any, Protocol
+from typing import Generic, Protocol, TypeVar
 
 from hf_ext.grammar.style import Quotes, Style
 from hf_ext.grammar.tracking.positions import Position
@@ -135,7 +135,7 @@ class ValueStart(Cursor):
             return self.holder.close(at + 1, repeats), at + 1
         return _Word(self, b"", bool(self.rivals)), at
 
-    def finish(self, value: Any, end: int, repeats: list[int]) -> Cursor | None:
+    def finish(self, value: Value, end: int, repeats: list[int]) -> Cursor | None:
         return self.holder.add(self.key, value, end, repeats)
 
     @property
@@ -149,23 +149,21 @@ class ValueStart(Cursor):
         return self.holder.astray()
 
 
-class _Container:
+_Rival = TypeVar("_Rival")
+_Part = TypeVar("_Part")
+
+
+class _Container(Generic[_Rival, _Part]):
     """`seen` holds the keys or items that must not come again. `parts` is kept only if `start` needs the value."""
 
     __slots__ = ("keeps", "parts", "risk", "rivals", "seen", "start")
-    start: ValueStart
-    seen: frozenset[Any]
-    rivals: list[Any]
-    parts: tuple[Any, ...]
-    risk: Risk
-    keeps: bool
 
     def __init__(
         self,
         start: ValueStart,
-        seen: frozenset[Any],
-        rivals: list[Any],
-        parts: tuple[Any, ...],
+        seen: frozenset[Value],
+        rivals: list[_Rival],
+        parts: tuple[_Part, ...],
         risk: Risk,
         keeps: bool,
     ) -> None:
@@ -175,7 +173,7 @@ class _Container:
         return self.start.astray()
 
 
-class _Array(_Container):
+class _Array(_Container[tuple[Value, ...], Value]):
     __slots__ = ("repeatable", "unique")
     unique: bool
     repeatable: tuple[Value, ...]  # the items so far after which the same one was still allowed
@@ -218,7 +216,7 @@ class _Array(_Container):
         return self.start.finish(self.parts, end, repeats)
 
 
-class _Object(_Container):
+class _Object(_Container[dict[Value, Value], tuple[bytes, Value]]):
     __slots__ = ()
 
     @classmethod
@@ -256,9 +254,10 @@ class _KeyStart(Cursor):
             return self, at + 1
         if byte == ord("}"):
             return self.holder.close(at + 1, repeats), at + 1
-        return self.astray() if syntax.is_json else BareKey(self, _BARE_KEY, b"", self.rivals), at
+        return self.astray() if syntax.is_json else BareKey(self, _BARE_KEY, b"", _strings(self.rivals)), at
 
-    def finish(self, value: Any, end: int, repeats: list[int]) -> Cursor | None:
+    def finish(self, value: Value, end: int, repeats: list[int]) -> Cursor | None:
+        assert isinstance(value, bytes)
         holder, key = self.holder, value
         if key in holder.seen:
             return None
@@ -306,12 +305,16 @@ class Start(Protocol):
     @property
     def rivals(self) -> Collection[Value]: ...
 
-    def finish(self, value: Any, end: int, repeats: list[int]) -> Cursor | None: ...
+    def finish(self, value: Value, end: int, repeats: list[int]) -> Cursor | None: ...
 
     def astray(self) -> Cursor: ...
 
 
-def _starting_with(text: bytes, rivals: Collection[Any]) -> list[bytes]:
+def _strings(values: Collection[Value]) -> list[bytes]:
+    return [value for value in values if isinstance(value, bytes)]
+
+
+def _starting_with(text: bytes, rivals: Collection[bytes]) -> list[bytes]:
     return [rival for rival in rivals if rival.startswith(text)]
 
 
@@ -331,7 +334,7 @@ class _String(Cursor):
 
     @classmethod
     def opened(cls, start: Start, quoting: _Quoting) -> Cursor:
-        string = cls(start, quoting, b"", b"", [rival for rival in start.rivals if isinstance(rival, bytes)])
+        string = cls(start, quoting, b"", b"", _strings(start.rivals))
         return string if len(quoting.opener) == 1 else _Opener(string, quoting.opener[1:])
 
     def read(self, data: bytes, at: int, repeats: list[int]) -> Step:
@@ -380,7 +383,7 @@ class BareKey(Cursor):
 
     skips_blanks = False
 
-    def __init__(self, start: Start, letters: re.Pattern[bytes], text: bytes, rivals: Collection[Any]) -> None:
+    def __init__(self, start: Start, letters: re.Pattern[bytes], text: bytes, rivals: Collection[bytes]) -> None:
         self.start, self.letters, self.text, self.rivals = start, letters, text, rivals
         self.risk, self.contested = start.risk, bool(rivals)
 

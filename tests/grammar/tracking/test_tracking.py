@@ -17,7 +17,7 @@ from hf_ext.grammar.grammar import compiled_of
 from hf_ext.grammar.state import Constraint, EosMasks, GrammarState
 from hf_ext.tokens import vocabulary_of
 from hf_ext.tools.dialect import Dialect
-from hf_ext.tools.grammars import Choice, tool_grammar
+from hf_ext.tools.grammars import AllowedCalls, tool_grammar
 from hf_ext.tools.presets import PRESETS
 from hf_ext.tools.reader import ToolCallReader
 from hf_ext.tools.tool import Tool
@@ -269,7 +269,7 @@ def test_tool_arguments_in_every_notation(name):
     schema = record(["tags", *many["required"]], tags=tags, k={"const": "a"}, **many["properties"])
     tools = {tool.name: tool for tool in map(Tool, [{"name": "f", "parameters": schema}])}
     dialect = Dialect(FORMATS[name])
-    text = Judge(tool_grammar(dialect, Choice(tools, True, False), None)).walk(random.Random(0), 20_000)
+    text = Judge(tool_grammar(dialect, AllowedCalls(tools, True, False), None)).walk(random.Random(0), 20_000)
     reader = ToolCallReader(dialect, tools, at_start_only=False)
     reader.feed(text)
     reader.finish()
@@ -283,7 +283,7 @@ def test_each_tool_and_the_answer_keep_their_own_rules():
     schemas = {"f": record(tags=unique(TEXT)), "ff": record(tags=listed)}
     tools = {name: Tool({"name": name, "parameters": schema}) for name, schema in schemas.items()}
     unmarked = Dialect(ToolFormat('{"name": "$name", "parameters": $arguments}'))
-    judge = Judge(tool_grammar(unmarked, Choice(tools, False, False), Grammar.json(record(words=unique(TEXT)))))
+    judge = Judge(tool_grammar(unmarked, AllowedCalls(tools, False, False), Grammar.json(record(words=unique(TEXT)))))
     for items, distinct in ((["a", "b"], True), (["a", "a"], False)):
         assert judge.value({"name": "f", "parameters": {"tags": items}}) == distinct
         assert judge.value({"name": "ff", "parameters": {"tags": items}})

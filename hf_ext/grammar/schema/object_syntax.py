@@ -10,7 +10,7 @@ from hf_ext.grammar.style import spellings
 from hf_ext.grammar.tree import Controlled, Terminal
 
 
-class Layout:
+class ObjectSyntax:
     """Braces, commas and colons. A subclass can write the same objects as XML elements or keyword arguments."""
 
     def __init__(self, builder: Builder) -> None:
