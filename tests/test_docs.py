@@ -52,6 +52,14 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def test_the_files_that_the_architecture_names_exist():
+    root = Path(hf_ext.__file__).parent
+    names = re.findall(r"`([\w/]+\.py)`", (root.parent / "docs/architecture.md").read_text(encoding="utf-8"))
+    folders = (root, root / "grammar/schema", root.parent)
+    assert len(names) > 40
+    assert [name for name in names if not any((folder / name).exists() for folder in folders)] == []
+
+
 def test_the_readme_lists_every_page_and_the_api_page_every_name():
     readme, api = (PAGES[page].read_text(encoding="utf-8") for page in ("README.md", "api.md"))
     assert [page for page in PAGES if page != "README.md" and f"(docs/{page})" not in readme] == []
