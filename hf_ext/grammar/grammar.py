@@ -96,6 +96,9 @@ class Grammar:
         """Another process builds it anew, since the nodes of a tree compare by identity."""
         return self._recipe, ()
 
+    def __copy__(self) -> Self:
+        return self
+
     def __deepcopy__(self, memo: object) -> Self:
         return self
 

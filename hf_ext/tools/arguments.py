@@ -24,6 +24,7 @@ _CHARACTERS = re.compile(r".", re.DOTALL)
 _JSON_LEXEMES = re.compile(r'"[^"\s]+"|[,:] |.', re.DOTALL)
 
 
+@functools.lru_cache(maxsize=4096)  # a text that every tool has is then one rule, and llguidance's symbols last longer
 def spelled(text: str, as_json: bool = False) -> Node:
     """A symbol for exactly `text`.
 

@@ -10,6 +10,7 @@ from hf_ext.grammar import matchers, tree
 from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.errors import GrammarError
 from hf_ext.grammar.grammar import Grammar, compiled_of
+from hf_ext.grammar.schema.subschemas import Schema
 from hf_ext.grammar.tree import ANY_TEXT, Both, Embedded, Name, Node, Not, Regex, Rules, Terminal, Text, concat
 from hf_ext.reasoning.machine import Markers, Section
 from hf_ext.reasoning.template import MARKER
@@ -32,24 +33,54 @@ class AllowedCalls(NamedTuple):
     forbidden: tuple[str, ...] = ()  # the names of tools that the model knows of but may not call
 
 
+class _Signature(NamedTuple):
+    """All that the grammar needs of a tool."""
+
+    name: str
+    root: Schema
+    templates: tuple[str, ...]  # of its calls
+
+
+class _Allowed(NamedTuple):
+    """`AllowedCalls` as a key for the cache."""
+
+    tools: tuple[_Signature, ...]
+    required: bool
+    parallel: bool
+    forbidden: tuple[str, ...]
+
+
 def tool_grammar(dialect: Dialect, choice: AllowedCalls, answer: Grammar | None, quoted: str | None = None) -> Compiled:
     """The grammar of a reply that is calls or an answer. Without `answer`, any text is one.
 
     With channels it describes the whole output, reasoning and headers included. Otherwise it describes the answer.
     `quoted` is the text that the tools' quotes are spans of.
     """
-    calls = _Calls(dialect.format, choice, quoted)
+    signatures = []
+    for tool in choice.tools.values():
+        templates = tuple(call for call in dialect.format.call if "$arguments" in call or not tool.problem({}))
+        signatures.append(_Signature(tool.name, tool.schema.root, templates))
+    allowed = _Allowed(tuple(signatures), choice.required, choice.parallel, choice.forbidden)
     compiled = None if answer is None else compiled_of(answer)
-    embedded = None if compiled is None else Embedded(compiled)
+    if quoted is None and (compiled is None or compiled.source is None):
+        return _checked(dialect, allowed, compiled)
+    return _built(dialect, allowed, compiled, quoted)  # with spans, a check would double the wait
+
+
+@functools.lru_cache(maxsize=8)  # an agent passes the same tools at every turn
+def _checked(dialect: Dialect, choice: _Allowed, answer: Compiled | None) -> Compiled:
+    matchers.check(grammar := _built(dialect, choice, answer, None))
+    return grammar
+
+
+def _built(dialect: Dialect, choice: _Allowed, answer: Compiled | None, quoted: str | None) -> Compiled:
+    calls = _Calls(dialect.format, choice, quoted)
+    embedded = None if answer is None else Embedded(answer)
     if dialect.channels is None:
         rules = _answer_rules(calls, embedded)
     else:
         rules = _message_rules(calls, dialect.channels, dialect.start, embedded)
-    tracked = call_syntax(dialect, calls.arguments, compiled)
-    grammar = Compiled({**calls.rules, **rules}, calls.outlines, tracked, quoted)
-    if quoted is None and (compiled is None or compiled.source is None):  # with spans, it would double the wait
-        matchers.check(grammar)
-    return grammar
+    return Compiled({**calls.rules, **rules}, calls.outlines, call_syntax(dialect, calls.arguments, answer), quoted)
 
 
 def _without(texts: Iterable[str], before: Node = ANY_TEXT) -> Node:
@@ -64,18 +95,18 @@ def _optional(node: Node) -> Node:
 class _Calls:
     """Builds the rules of the calls. `_AFTER_FIRST` derives everything that follows the first one."""
 
-    def __init__(self, format_: ToolFormat, choice: AllowedCalls, quoted: str | None) -> None:
+    def __init__(self, format_: ToolFormat, choice: _Allowed, quoted: str | None) -> None:
         self.format, self.choice, self._quoted = format_, choice, quoted
         self.rules: dict[str, Node] = {}
         self.outlines: dict[str, Node] = {}
         self.arguments: dict[str, Compiled] = {}  # by the tool's name
-        for index, tool in enumerate(choice.tools.values()):
+        for index, tool in enumerate(choice.tools):
             self._add_tool(tool, f"t{index}_")
         if not choice.tools:
             return
         more: Node = tree.EMPTY
         if choice.parallel and format_.separator is not None:
-            each = [self.call(tool, call) for tool in choice.tools.values() for call in self.templates(tool)]
+            each = [self.call(tool, call) for tool in choice.tools for call in tool.templates]
             more = tree.repeat(concat([self._fixed(format_.separator), tree.choice(each)]))
         end = tree.choice(map(self._fixed, format_.end))
         end_of_turn = tree.choice([tree.EMPTY, *map(self._partly, format_.end_of_turn)])
@@ -84,9 +115,9 @@ class _Calls:
         tails = (self._fixed(call.partition("$arguments")[2].partition("$")[0]) for call in format_.call)
         self.outlines["tails"] = concat([tree.choice(tails), tree.PROGRESS])
 
-    def _add_tool(self, tool: Tool, prefix: str) -> None:
+    def _add_tool(self, tool: _Signature, prefix: str) -> None:
         try:
-            grammar = self.arguments[tool.name] = arguments_grammar(tool.schema.root, self.format, prefix, self._quoted)
+            grammar = self.arguments[tool.name] = arguments_grammar(tool.root, self.format, prefix, self._quoted)
         except GrammarError as error:
             raise GrammarError(f"The tool {tool.name!r} cannot be enforced in this format. {error}") from error
         self.rules |= grammar.rules
@@ -102,21 +133,20 @@ class _Calls:
             rest = _optional(concat([spelled(part), rest]))
         return rest
 
-    def templates(self, tool: Tool) -> list[str]:
-        return [call for call in self.format.call if "$arguments" in call or not tool.problem({})]
-
-    def call(self, tool: Tool, template: str, as_json: bool = False) -> Node:
+    def call(self, tool: _Signature, template: str, as_json: bool = False) -> Node:
         fields = {
             "$arguments": self.arguments[tool.name].rules["start"],
             "$id": Terminal(Regex(self.format.id_pattern)),
             "$index": Terminal(Regex(INDEX_PATTERN)),
         }
-        return concat(symbols(template.replace("$name", tool.name), fields, as_json))
+        if as_json:  # the name and its quotation marks are one terminal
+            return concat(symbols(template.replace("$name", tool.name), fields, as_json))
+        return concat(symbols(template, fields | {"$name": spelled(tool.name)}))
 
 
 def _answer_rules(calls: _Calls, answer: Node | None) -> Rules:
     format_, choice = calls.format, calls.choice
-    known = openings(format_, [*choice.tools, *choice.forbidden])
+    known = openings(format_, [*calls.arguments, *choice.forbidden])
     inside = _without(opening.opener for opening in known if opening.anywhere)
     at_start = _without((opening.opener for opening in known if not opening.anywhere), _BLANK)
     text = Both((ANY_TEXT, inside, at_start))
@@ -129,9 +159,9 @@ def _answer_rules(calls: _Calls, answer: Node | None) -> Rules:
         return concat([*(_optional(tree.literal(char)) for char in blank), spelled(opener, as_json)])
 
     rests: dict[Node, list[Node]] = defaultdict(list)
-    for tool in choice.tools.values():
+    for tool in choice.tools:
         for begin in format_.begin:
-            for call in calls.templates(tool):
+            for call in tool.templates:
                 opener, rest, marked, anywhere = opening(format_, begin, call, tool.name)
                 as_json = answer is not None and not marked
                 blank = (begin + call).removesuffix((begin + call).lstrip())
@@ -154,9 +184,9 @@ def _message_rules(calls: _Calls, markers: Markers, start: str, answer: Node | N
     closed = Terminal(concat([text, Text(ends[0])]))
     first = [
         calls.call(tool, begin + call)
-        for tool in choice.tools.values()
+        for tool in choice.tools
         for begin in calls.format.begin
-        for call in calls.templates(tool)
+        for call in tool.templates
     ]
     called = Name("calls") if first else tree.NOTHING
     contents = [concat([spelled(ends[0]), turn, called])]  # some templates write an empty message before calls

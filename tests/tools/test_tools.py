@@ -11,6 +11,8 @@ from support import DATA, Prefer, Script, chat, small_tokenizer, tiny_model
 from tool_support import rendered, scripted, with_template
 
 from hf_ext import ToolCall, ToolFormat, generate, stream
+from hf_ext.reasoning.formats import preset
+from hf_ext.reasoning.machine import markers_of
 from hf_ext.tokens import TOOL_MARKERS
 from hf_ext.tools.dialect import Dialect
 from hf_ext.tools.grammars import AllowedCalls, tool_grammar
@@ -450,3 +452,12 @@ def test_an_optional_argument_named_like_a_keyword():
 
 def test_no_syntax_is_needed_if_nothing_may_be_called():
     assert complete("auto", "Hello", tool_choice="none").content == "Hello"
+
+
+def test_the_128_tools_that_openai_allows_fit_in_a_channel_format():
+    parameters = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+    tools = {f"get_{n}": Tool({"name": f"get_{n}", "parameters": parameters}) for n in range(128)}
+    dialect = Dialect(PRESETS["harmony"], markers_of(preset("harmony")))
+    judge = Judge(tool_grammar(dialect, AllowedCalls(tools, True, True), None))
+    call = dialect.format.begin[0] + dialect.format.call[0].replace("$arguments", '{"a": "b"}') + dialect.format.end[0]
+    assert judge.text(call.replace("$name", "get_127")) and not judge.text(call.replace("$name", "get_128"))

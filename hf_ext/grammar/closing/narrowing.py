@@ -76,9 +76,12 @@ def too_costly(
         if index >= _MAX_TRIALS or work <= 0:
             untried[kind] = True
             continue
-        if kind[0] not in trials or not _still_holds(trials[kind[0]], state, kind[0]):
-            trials[kind[0]], work = planner.after(state, tail, plan, kind[0], room, work)
-        after = trials[kind[0]]
+        if kind[0] in trials and _still_holds(trials[kind[0]], state, kind[0]):
+            after = trials[kind[0]]
+        else:
+            after, work = planner.after(state, tail, plan, kind[0], room, work)
+            if work > 0:  # or else the search was cut short, and shows nothing
+                trials[kind[0]] = after
         if after is None or len(after) > room:
             costly[kind] = True
             piece = planner.vocabulary[kind[0]]

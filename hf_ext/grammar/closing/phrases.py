@@ -5,6 +5,7 @@ import heapq
 import re
 from typing import NamedTuple
 
+from hf_ext.grammar import tree
 from hf_ext.grammar.closing.outline import UNKNOWN_LENGTH, Outline, outline_of
 from hf_ext.grammar.compiled import Compiled
 from hf_ext.grammar.derivations import LONGEST
@@ -12,6 +13,7 @@ from hf_ext.grammar.tree import PROGRESS, Both, Choice, Concat, Name, Node, Rege
 
 MAX_TEXT = 256
 _MAX_WORDS = 64
+_MAX_OVERLAID = 3  # bytes; a longer operand is taken for a demand of length
 _LONG_NUMBER = re.compile(rb"[-+.eE0-9]{13,}")
 _MAX_REPEATS = 16  # a longer run is written piece by piece until so few are left
 
@@ -89,11 +91,27 @@ class Phrases:
                 found.update(samples[node.body].times(count).then(rest) for count in counts)
                 pending.append((node.body, rest))
             elif isinstance(node, Choice | Both | Regex):
+                if isinstance(node, Both):
+                    found.add(_overlaid([samples[part] for part in _operands(node, outline)]).then(rest))
                 found.update(samples[part].then(rest) for part in parts if part in samples)
                 pending += [(part, rest) for part in reversed(parts)]
             elif not isinstance(node, Name):
                 pending += [(part, _EMPTY) for part in parts]
         return found
+
+
+def _operands(node: Both, outline: Outline) -> list[Node]:
+    nodes = tree.walk(node, parts=lambda inner: outline.parts[inner] if isinstance(inner, Both) else ())
+    return [operand for operand in nodes if not isinstance(operand, Both)]
+
+
+def _overlaid(operands: list[Sample]) -> Sample:
+    """A guess at a text that holds each of several things and is long enough, as a password's pattern demands."""
+    *shorter, longest = sorted(operands)
+    start = functools.reduce(Sample.then, [each for each in shorter if each.size <= _MAX_OVERLAID], _EMPTY)
+    if longest.size <= _MAX_OVERLAID:
+        return start.then(longest)
+    return longest._replace(size=max(longest.size, start.size), text=start.text + longest.text[start.size :])
 
 
 def _samples(outline: Outline) -> dict[Node, Sample]:

@@ -11,7 +11,8 @@ from hf_ext.grammar.notations.alphabet import Alphabet
 from hf_ext.grammar.notations.automata import PeeksOutside, determinise
 from hf_ext.grammar.notations.lengths import limit_forced_text
 from hf_ext.grammar.regexes import characters
-from hf_ext.grammar.regexes.python import Unenforceable, read_python
+from hf_ext.grammar.regexes.backtracking import Unenforceable
+from hf_ext.grammar.regexes.python import read_python
 from hf_ext.grammar.regexes.rust import read_rust
 from hf_ext.grammar.tree import Both, Choice, Concat, Look, Node, Not, Regex, Repeat, Terminal
 

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from hf_ext.grammar.ranges import Ranges, invert, merge
 from hf_ext.grammar.regexes import characters
+from hf_ext.grammar.regexes.backtracking import Unenforceable, back_reference, capture
 from hf_ext.grammar.regexes.reader import PatternReader, counts_of
-from hf_ext.grammar.tree import Chars, Look, Node, choice, concat, repeat
+from hf_ext.grammar.tree import Chars, Look, Node, Repeat, choice, concat, repeat
 
 _SPACES = [ord(space) for space in " \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"]
 _CLASSES = {
@@ -27,32 +27,16 @@ _CONTROL = re.compile(r"c([A-Za-z])")
 _PROPERTY = re.compile(r"[pP](?:\{[\w=]+\}|[A-Z])")
 
 
-@dataclass(frozen=True, eq=False)
-class Capture(Node):
-    """A group under its number, and its name if it has one. Only a pattern with a back-reference keeps these."""
-
-    body: Node
-    labels: tuple[str, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Backreference(Node):
-    label: str
-
-
-def read_ecma(pattern: str) -> Node:
-    """Raises `ValueError` with the reason."""
-    reader = _Reader(pattern, keeps_groups=False)
-    expression = reader.whole()
-    return _Reader(pattern, keeps_groups=True).whole() if reader.refers_back else expression
+def read_ecma(pattern: str, backtracks: bool = False) -> Node:
+    """Raises `ValueError` with the reason. With `backtracks`, groups and back-references are kept, and not refused."""
+    return _Reader(pattern, backtracks).whole()
 
 
 class _Reader(PatternReader):
-    def __init__(self, source: str, keeps_groups: bool) -> None:
+    def __init__(self, source: str, backtracks: bool) -> None:
         super().__init__(source.removeprefix("(?i)"))  # not ECMA-262, but common
-        self._ignores_case, self._keeps_groups = self.source != source, keeps_groups
+        self._ignores_case, self._backtracks = self.source != source, backtracks
         self._groups = 0
-        self.refers_back = False
 
     def _next(self) -> str:
         if not (char := self.peek()):
@@ -67,7 +51,8 @@ class _Reader(PatternReader):
                 options.append([])
             else:
                 atom, count = self._atom(), self.take(_COUNT)
-                options[-1].append(repeat(atom, *counts_of(count)) if count else atom)
+                repeated = Repeat if self._backtracks else repeat  # a group must stay even where it is repeated 0 times
+                options[-1].append(repeated(atom, *counts_of(count)) if count else atom)
         return choice(map(concat, options))
 
     def _atom(self) -> Node:
@@ -78,8 +63,9 @@ class _Reader(PatternReader):
                 return characters.word_boundary(_CLASSES["w"], negated=found[0] == r"\B")
             return characters.TEXT_START if found[0] in ("^", r"\A") else characters.TEXT_END
         if found := self.take(_BACKREFERENCE):
-            self.refers_back = True
-            return Backreference(found[1] or found[2])
+            if not self._backtracks:
+                raise Unenforceable("a backreference")
+            return back_reference(found[1] or found[2])
         if found := self.take(_OPENER):
             return self._group(found)
         if self.skip("."):
@@ -93,13 +79,15 @@ class _Reader(PatternReader):
         return Chars(invert(self._cased(ranges)) if negated else self._cased(ranges))
 
     def _group(self, opener: re.Match[str]) -> Node:
-        captures = self._keeps_groups and not (opener["look"] or opener["plain"])
+        captures = self._backtracks and not (opener["look"] or opener["plain"])
         self._groups += captures
         number, body = self._groups, self.alternatives()
         self._next()
         if look := opener["look"]:
             return Look(body, behind=look.startswith("<"), negated=look.endswith("!"))
-        return Capture(body, tuple(filter(None, (str(number), opener["name"])))) if captures else body
+        if captures and opener["name"]:
+            body = capture(opener["name"], body)
+        return capture(number, body) if captures else body
 
     def _class_member(self) -> Ranges:
         first = self._character()

@@ -8,9 +8,11 @@ from typing import Any
 
 from hf_ext.grammar.ranges import Ranges, invert
 from hf_ext.grammar.regexes import characters
+from hf_ext.grammar.regexes.backtracking import Construct, Unenforceable, back_reference, capture, conditional
 from hf_ext.grammar.tree import ANY, NOTHING, Chars, Look, Node, chars, choice, concat, repeat
 
 _PARSER = importlib.import_module("re._parser")
+_BACKTRACKS = 1 << 30  # a flag of our own, beside those of `re`
 _CLASSES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
 _REFUSED = {
     "GROUPREF": "a back-reference, which no grammar can enforce. Write out each case, as in '[^']*'|\"[^\"]*\"",
@@ -20,18 +22,14 @@ _REFUSED = {
 }
 
 
-class Unenforceable(ValueError):
-    """The pattern is valid, but has the construct that the message names."""
-
-
-def read_python(pattern: str) -> Node:
-    """Raises `ValueError` with the reason."""
+def read_python(pattern: str, backtracks: bool = False) -> Node:
+    """Raises `ValueError` with the reason. With `backtracks`, what no grammar can enforce is kept, and not refused."""
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of what [[a] may mean one day
             parsed = _PARSER.parse(pattern)
     except (re.error, OverflowError) as error:
         raise ValueError(str(error)) from None
-    return _sequence(parsed, parsed.state.flags)
+    return _sequence(parsed, parsed.state.flags | (_BACKTRACKS if backtracks else 0))
 
 
 def _sequence(items: Iterable[tuple[Any, Any]], flags: int) -> Node:
@@ -49,8 +47,9 @@ def _item(operator: str, value: Any, flags: int) -> Node:
         case "BRANCH":
             return choice([_sequence(option, flags) for option in value[1]])
         case "SUBPATTERN":
-            _, added, removed, items = value
-            return _sequence(items, (flags | added) & ~removed & ~(re.ASCII if added & re.UNICODE else 0))
+            number, added, removed, items = value
+            body = _sequence(items, (flags | added) & ~removed & ~(re.ASCII if added & re.UNICODE else 0))
+            return capture(number, body) if number and flags & _BACKTRACKS else body
         case "MAX_REPEAT" | "MIN_REPEAT":
             return repeat(_sequence(value[2], flags), value[0], value[1], lazy=operator == "MIN_REPEAT")
         case "POSSESSIVE_REPEAT" if isinstance(body := _sequence(value[2], flags), Chars):
@@ -62,7 +61,20 @@ def _item(operator: str, value: Any, flags: int) -> Node:
             return _assertion(value.name, flags)
         case "FAILURE":
             return NOTHING
-    raise Unenforceable(_REFUSED.get(operator, operator))
+    if operator not in _REFUSED or not flags & _BACKTRACKS:
+        raise Unenforceable(_REFUSED.get(operator, operator))
+    return _construct(operator, value, flags)
+
+
+def _construct(operator: str, value: Any, flags: int) -> Node:
+    match operator:
+        case "GROUPREF":
+            return Construct("(?i:" if flags & re.IGNORECASE else "(?:", (back_reference(value),))
+        case "GROUPREF_EXISTS":
+            return conditional(value[0], _sequence(value[1], flags), _sequence(value[2] or (), flags))
+        case "ATOMIC_GROUP":
+            return Construct("(?>", (_sequence(value, flags),))
+    return Construct("(?>", (_item("MAX_REPEAT", value, flags),))
 
 
 def _cased(ranges: list[tuple[int, int]], flags: int) -> Ranges:

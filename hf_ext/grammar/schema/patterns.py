@@ -5,9 +5,10 @@ import functools
 import regex
 
 from hf_ext.grammar import tree
+from hf_ext.grammar.regexes.backtracking import Construct, Unenforceable
 from hf_ext.grammar.regexes.characters import TEXT_END, TEXT_START, Dialect
-from hf_ext.grammar.regexes.ecma import Backreference, Capture, read_ecma
-from hf_ext.grammar.regexes.python import Unenforceable, read_python
+from hf_ext.grammar.regexes.ecma import read_ecma
+from hf_ext.grammar.regexes.python import read_python
 from hf_ext.grammar.regexes.rust import read_rust
 from hf_ext.grammar.tree import Chars, Choice, Concat, Look, Node, Repeat, Text
 
@@ -15,7 +16,7 @@ DIALECT_KEYWORD = "x-regex-engine"  # beside `pattern` or `patternProperties`, i
 MAX_LENGTH = 100_000
 MAX_REPEATS = 100_000  # the shortest match; Python's engine unrolls this much when it compiles
 _MATCH_SECONDS = 1.0
-_READERS = {"ecma-262": read_ecma, "rust-regex": read_rust, "python-re": read_python}
+_FEW_GROUPS = 50
 
 
 class Pattern(str):
@@ -23,7 +24,7 @@ class Pattern(str):
 
     source: str
     expression: Node
-    unenforceable = ""  # why no grammar can enforce it, if that is plain from its syntax
+    unenforceable: str  # the reason, or nothing
 
     def matches(self, text: str) -> bool:
         try:
@@ -42,23 +43,29 @@ def read_pattern(source: str, dialect: Dialect = "ecma-262") -> Pattern:
     if len(source) > MAX_LENGTH:
         raise ValueError(f"it is longer than the limit of {MAX_LENGTH:,} characters")
     try:
-        expression = _READERS[dialect](source)
+        expression, unenforceable = _read(source, dialect)
         if _unrolled(expression) > MAX_REPEATS:
             raise ValueError(f"its repeats expand past the limit of {MAX_REPEATS:,} characters")
         pattern = Pattern(_for_python(expression))
-        if "(?P=" in pattern:
-            pattern.matches("")  # only compiling tells whether a back-reference has its group
-            pattern.unenforceable = "it has a backreference"
-        pattern.expression = expression
-    except Unenforceable as error:
-        pattern = Pattern(source)
-        pattern.unenforceable = f"it has {error}"
+        pattern.source, pattern.expression, pattern.unenforceable = source, expression, unenforceable
+        if unenforceable or source.count("(") > _FEW_GROUPS:
+            pattern.matches("")  # only compiling tells whether a back-reference has its group, and the stack has room
     except regex.error as error:
         raise ValueError(str(error)) from None
     except RecursionError:
         raise ValueError("its groups are nested too deeply") from None
-    pattern.source = source
     return pattern
+
+
+def _read(source: str, dialect: Dialect) -> tuple[Node, str]:
+    """The expression, and why no grammar can enforce it, if that is plain from its syntax."""
+    if dialect == "rust-regex":
+        return read_rust(source), ""
+    read = read_ecma if dialect == "ecma-262" else read_python
+    try:
+        return read(source), ""
+    except Unenforceable as error:
+        return read(source, backtracks=True), f"it has {error}"
 
 
 def _for_python(node: Node) -> str:
@@ -73,19 +80,16 @@ def _for_python(node: Node) -> str:
             return "".join(map(_for_python, parts))
         case Choice(parts) if parts:
             return f"(?:{'|'.join(map(_for_python, parts))})"
-        case Repeat(body, least, most):
-            return f"(?:{_for_python(body)}){{{least},{most or ''}}}"
+        case Repeat(body, least, most, lazy):
+            atom = _for_python(body) if isinstance(body, Chars | Choice) else f"(?:{_for_python(body)})"
+            return f"{atom}{{{least},{'' if most is None else most}}}{'?' if lazy else ''}"
         case Look(body, behind, negated):
             return f"(?{'<' if behind else ''}{'!' if negated else '='}{_for_python(body)})"
-        case Capture(body, labels):
-            return functools.reduce(lambda inner, label: f"(?P<group_{label}>{inner})", labels, _for_python(body))
-        case Backreference(label):
-            return f"(?P=group_{label})"
+        case Construct(opener, options):
+            return f"{opener}{'|'.join(map(_for_python, options))})"
     return "(?:(?!))"
 
 
 def _unrolled(node: Node) -> int:
-    if isinstance(node, Capture):
-        return _unrolled(node.body)
-    size = sum(map(_unrolled, tree.children(node))) or 1
+    size = sum(map(_unrolled, node.options if isinstance(node, Construct) else tree.children(node))) or 1
     return max(node.least, 1) * size if isinstance(node, Repeat) else size

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -82,3 +83,11 @@ def test_a_key_that_leaves_no_room_to_end_is_forbidden(tokenizer, word, room):
     [token] = tokenizer.encode(word)
     costly = too_costly(planner, state, written, plan, allowed, room, {})[token]
     assert costly == (len(planner.after(state, written, plan, token, 100, 60_000)[0]) > room)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "length"), [(r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[!?]).{8,}$", 8), ("^(?=.*foo)(?=.*bar)", 6)]
+)
+def test_a_string_that_must_hold_several_things_has_a_short_ending(pattern, length):
+    text = json.loads(ending(Grammar.json({"type": "string", "pattern": pattern}), ""))
+    assert re.search(pattern, text) and len(text) == length

@@ -44,8 +44,23 @@ def test_what_only_rust_has(pattern):
 
 
 @pytest.mark.parametrize(
+    "pattern", [r"^(\w+)/{id}/\1$", r"^(\w+) {s} \1$", r"^(\w+) \1$", r"(?i)^(a) \1$", r"^(m)?(?(1)²|a)", "^(?:a )++a$"]
+)
+def test_a_backtracking_pattern_is_validated_as_python_reads_it(pattern):
+    texts = ["a/{id}/a", "a {s} a", "m² m²", "a A", "a a", "ma", "b"]
+    matches = schema_of(string(pattern, "python-re", strict=False)).root["pattern"].matches
+    assert list(filter(matches, texts)) == list(filter(re.compile(pattern).search, texts))
+
+
+def test_deep_groups_are_validated_or_refused_at_once():
+    assert schema_of(string("(a|" * 100 + "b" + ")*" * 100, "ecma-262", strict=False)).parse('"a"') == "a"
+    with pytest.raises(GrammarError, match="too deeply"):
+        string("(a|" * 230 + "b" + ")*" * 230, "ecma-262", strict=False)
+
+
+@pytest.mark.parametrize(
     ("pattern", "dialect"),
-    [(r"^(?:x)?(a|b)(?<last>c)\1\k<last>$", "ecma-262"), (r"^(a|b)c\1c$", "python-re"), ("^(?>ac|a)ac$", "python-re")],
+    [(r"^(x){0}(a|b)(?<last>c)\2\k<last>$", "ecma-262"), (r"^(a|b)c\1c$", "python-re"), ("^(?>ac|a)ac$", "python-re")],
 )
 def test_what_no_grammar_can_enforce_is_still_validated(pattern, dialect):
     with pytest.raises(GrammarError, match="cannot enforce #/pattern"):
