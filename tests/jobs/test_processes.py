@@ -114,6 +114,7 @@ def wait_for_rows(count, processes):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_with_any_number_of_processes(reference):
     arguments, whole = reference
     with launch(arguments, pause=0.1) as processes:

@@ -124,6 +124,7 @@ def test_good_grammars_are_not_mistaken_for_endless_ones(lark, text):
     assert Judge(Grammar.lark(lark)).text(text)
 
 
+@pytest.mark.slow
 def test_a_grammar_with_more_symbols_than_the_engine_holds_is_refused():
     rules = {"start": tree.choice(Name(f"r{i}") for i in range(12_000))}
     for i in range(12_000):
