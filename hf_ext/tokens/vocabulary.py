@@ -51,10 +51,11 @@ class Vocabulary:
 
     def derived(self, build: Callable[["Vocabulary"], T]) -> T:
         """Return `build(self)`, computed once for this tokenizer."""
-        with self._lock:
-            if build not in self._derived:
-                self._derived[build] = build(self)
-            return self._derived[build]
+        if build not in self._derived:
+            with self._lock:
+                if build not in self._derived:
+                    self._derived[build] = build(self)
+        return self._derived[build]
 
     def with_markers(self, texts: Collection[str]) -> "Vocabulary":
         """This table, but with the special tokens that stand in `texts` among its `tool_markers`."""

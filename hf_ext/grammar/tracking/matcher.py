@@ -26,8 +26,6 @@ class TrackedMatcher:
     collects the text, until the engine reports an undeclared key or someone asks about more than one token.
     """
 
-    __slots__ = ("_hints", "_is_asleep", "_is_json", "_read", "_tables", "_tracked", "_unread", "engine")
-
     def __init__(
         self,
         engine: LLMatcher,
@@ -40,6 +38,9 @@ class TrackedMatcher:
         self.engine, self._tables, self._tracked, self._hints = engine, tables, tracked, hints
         self._is_json, self._is_asleep, self._read = isinstance(tracked, Places), is_asleep, cursor
         self._unread: list[int] = []  # the tokens after those that `_read` has seen
+        # The tracker has no say in these.
+        self.is_accepting, self.is_error, self.get_error = engine.is_accepting, engine.is_error, engine.get_error
+        self.compute_ff_bytes, self.compute_ff_tokens = engine.compute_ff_bytes, engine.compute_ff_tokens
 
     @property
     def _cursor(self) -> Cursor:
@@ -57,21 +58,6 @@ class TrackedMatcher:
     def deep_copy(self) -> "TrackedMatcher":
         engine = self.engine.deep_copy()
         return TrackedMatcher(engine, self._cursor, self._tables, self._tracked, self._hints, self._is_asleep)
-
-    def is_accepting(self) -> bool:
-        return self.engine.is_accepting()
-
-    def is_error(self) -> bool:
-        return self.engine.is_error()
-
-    def get_error(self) -> str:
-        return self.engine.get_error()
-
-    def compute_ff_bytes(self) -> bytes:
-        return self.engine.compute_ff_bytes()
-
-    def compute_ff_tokens(self) -> list[int]:
-        return self.engine.compute_ff_tokens()
 
     def compute_logit_bias(self) -> bytes:
         mask = np.frombuffer(self.engine.compute_bitmask(), np.int32).copy()
